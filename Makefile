@@ -1,0 +1,35 @@
+# Every target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n 2
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint format device
+
+demo: device
+	$(BIN)/python examples/inference.py
+
+test: device
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find kernels -name '*.cu' -o -name '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	find kernels -name '*.cu' -o -name '*.cuh' | xargs $(BIN)/clang-format -i
+
+device: $(INSTALLED)
+	@$(BIN)/python -c "import torch; print('Running on ' + torch.cuda.get_device_name() \
+		if torch.cuda.is_available() else 'No GPU found: running on the CPU back end.')"
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
