@@ -1,0 +1,93 @@
+"""The command line: run the chosen suites and report them."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import gemm_suites, report
+from benchmarks.cases import Case, Result, measure
+from benchmarks.workloads import MODELS, Selection
+
+# A suite's docstring is its title in the report.
+SUITES: dict[str, Callable[[Selection], Iterator[Case]]] = {
+    "gemm": gemm_suites.gemm,
+    "granite": gemm_suites.granite,
+    "portable": gemm_suites.portable,
+}
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Read the command line. With no suite named, all are chosen."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time moe_gemm beside its peers.")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    parser.add_argument("--runs", type=_positive, default=3, help="a case's figure is their median (default: 3)")
+    parser.add_argument("--tokens", type=_positive, nargs="+", default=[], help="in place of each suite's own counts")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="(default: all)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args(argv)
+    # Python 3.11's argparse rejects an empty list of positionals if they have `choices`.
+    for suite in arguments.suites:
+        if suite not in SUITES:
+            parser.error(f"unknown suite {suite!r}; choose from {', '.join(SUITES)}")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: the folder {arguments.json.parent} does not exist")
+    arguments.suites = list(dict.fromkeys(arguments.suites or SUITES))
+    return arguments
+
+
+def run(arguments: argparse.Namespace, device: torch.device, machine: dict[str, str]) -> int:
+    """Measure and print every chosen case. Returns the exit status: 1 if any failed."""
+    selection = Selection(device, [MODELS[name] for name in arguments.models], arguments.tokens)
+    results: dict[str, list[Result]] = {suite: [] for suite in arguments.suites}
+    failures: list[str] = []
+    try:
+        for suite in arguments.suites:
+            print(report.format_heading(suite, SUITES[suite].__doc__ or ""), flush=True)
+            torch.manual_seed(0)
+            for case in SUITES[suite](selection):
+                try:
+                    result = measure(case, arguments.runs)
+                except Exception as error:  # One case that is wrong or does not fit should not cost the others.
+                    traceback.print_exc()
+                    reason = str(error).partition("\n")[0]
+                    failures.append(f"{suite} {case.name} {case.tokens}: {type(error).__name__}: {reason}")
+                else:
+                    results[suite].append(result)
+                    print(report.format_result(result), flush=True)
+                # The case's graphs are gone; hand their pools back before the next one's inputs are made.
+                del case
+                torch.cuda.empty_cache()
+    finally:
+        print(report.format_summary(machine, results, failures), flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report.to_json(machine, results, failures), indent=1) + "\n")
+    return 1 if failures else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the benchmarks on the current GPU."""
+    arguments = parse_arguments(argv)
+    if not torch.cuda.is_available():
+        print("The benchmarks time CUDA graphs, and torch finds no GPU here.", file=sys.stderr)
+        return 2
+    machine = {"GPU": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        machine["transformers"] = importlib.metadata.version("transformers")
+    return run(arguments, torch.device("cuda", torch.cuda.current_device()), machine)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""The shapes, routings and random inputs that every suite draws on."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_HERE = Path(__file__).parent
+_WORKLOADS = json.loads((_HERE / "workloads.json").read_text())
+
+
+@dataclass(frozen=True)
+class Model:
+    """The dimensions of one model's expert layer."""
+
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """N and K of a gated layer's two GEMMs."""
+        return {"up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
+
+
+MODELS: dict[str, Model] = {name: Model(name, **sizes) for name, sizes in _WORKLOADS["models"].items()}
+TOKENS: tuple[int, ...] = tuple(_WORKLOADS["tokens"])
+TRAINING_TOKENS = (8192,)
+GRANITE = Model("granite", hidden=1024, intermediate=512, experts=32, top_k=8)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to run, and where. With no `tokens`, each suite uses its own token counts."""
+
+    device: torch.device
+    models: Sequence[Model] = tuple(MODELS.values())
+    tokens: Sequence[int] = ()
+
+
+def calls_per_graph(tokens: int) -> int:
+    """Small calls need many routings to push each other's weights out of L2; a large call does that itself."""
+    return 8 if tokens <= 1024 else 2
+
+
+def routed_ids(model: Model, tokens: int, device: torch.device) -> list[torch.Tensor]:
+    """An int64 [tokens, top_k] tensor of expert ids for each call of a graph."""
+    return [_draw_ids(model, tokens, seed).to(device, copy=True) for seed in range(calls_per_graph(tokens))]
+
+
+def routed_sizes(model: Model, tokens: int, device: torch.device) -> list[torch.Tensor]:
+    """The routings of `routed_ids`, as int32 [experts] `m_sizes`."""
+    routings = routed_ids(model, tokens, torch.device("cpu"))
+    return [torch.bincount(ids.flatten(), minlength=model.experts).to(device, torch.int32) for ids in routings]
+
+
+def granite_sizes(device: torch.device) -> list[torch.Tensor]:
+    """The int32 `m_sizes` that each of Granite's 24 layers produced on real text."""
+    layers = json.loads((_HERE / "granite-routing.json").read_text())["m_sizes"]
+    return [torch.tensor(sizes, dtype=torch.int32, device=device) for sizes in layers]
+
+
+def random_rows(rows: int, width: int, device: torch.device) -> torch.Tensor:
+    """Standard normal BF16 [rows, width]. Zeros would draw less power, and so run at higher clocks."""
+    return torch.randn(rows, width, dtype=torch.bfloat16, device=device)
+
+
+def random_weights(groups: int, n: int, k: int, device: torch.device) -> torch.Tensor:
+    """Normal BF16 [groups, n, k], scaled so that a product keeps its input's variance."""
+    return torch.empty(groups, n, k, dtype=torch.bfloat16, device=device).normal_(std=k**-0.5)
+
+
+@functools.cache
+def _draw_ids(model: Model, tokens: int, seed: int) -> torch.Tensor:
+    # Drawn on the CPU, so that every GPU is given the same routings.
+    generator = torch.Generator().manual_seed(seed)
+    popularity = (0.5 * torch.randn(model.experts, generator=generator)).exp()
+    return torch.multinomial(popularity.expand(tokens, model.experts), model.top_k, generator=generator)

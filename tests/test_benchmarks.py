@@ -1,0 +1,167 @@
+"""The benchmark's workloads, checks, arithmetic and command line. A stand-in clock replaces the GPU's."""
+
+import contextlib
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import harness, report, workloads
+from benchmarks.cases import OURS, Case, MismatchError, Result, check_agreement, measure
+
+CPU = torch.device("cpu")
+TINY = workloads.Model("tiny", hidden=64, intermediate=48, experts=4, top_k=2)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands in for CUDA's graphs and events. Calls run as they are captured; the n-th graph replays in n ms."""
+    clock = SimpleNamespace(now=0.0, graphs=0, replays=[])
+
+    class Graph:
+        def __init__(self):
+            clock.graphs += 1
+            self.number = clock.graphs
+
+        def replay(self):
+            clock.replays.append(self.number)
+            clock.now += self.number
+
+    class Event:
+        def __init__(self, *, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.time = clock.now
+
+        def synchronize(self):
+            self.finished_at = self.time
+
+        def elapsed_time(self, end):
+            return end.finished_at - self.time
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "graph", lambda _: contextlib.nullcontext())
+    return clock
+
+
+def constant_case(name, value):
+    return Case(name, 1, 2, lambda _: torch.full((2, 4), value), {"peer": lambda _: torch.ones(2, 4)}, tolerance=0.01)
+
+
+def result_with(name, tokens, speedup):
+    return Result(name, tokens, [{OURS: 1.0, "peer": speedup}])
+
+
+@pytest.mark.parametrize(("tokens", "calls"), [(1, 8), (1024, 8), (8192, 2)])
+def test_each_call_of_a_graph_has_its_own_routing(tokens, calls):
+    model = workloads.MODELS["qwen3-30b"]
+    routings, sizes = workloads.routed_ids(model, tokens, CPU), workloads.routed_sizes(model, tokens, CPU)
+    assert len({tuple(m_sizes.tolist()) for m_sizes in sizes}) == calls
+    for ids, m_sizes in zip(routings, sizes, strict=True):
+        assert ids.shape == (tokens, model.top_k)
+        assert (ids.sort().values.diff() > 0).all()
+        assert m_sizes.dtype == torch.int32
+        assert m_sizes.tolist() == [int((ids == expert).sum()) for expert in range(model.experts)]
+
+
+def test_granite_routings_fill_the_same_rows_in_every_layer():
+    sizes = torch.stack(workloads.granite_sizes(CPU))
+    assert sizes.shape == (24, workloads.GRANITE.experts)
+    assert (sizes.sum(1) == 2048 * workloads.GRANITE.top_k).all()
+
+
+def test_race_times_one_replay_per_call_and_rotates_the_order(clock):
+    graphs = harness.capture({"a": torch.tensor, "b": torch.tensor}, 8)
+    assert graphs["a"].output == 7
+    clock.replays.clear()
+    assert harness.race(graphs, rounds=2) == {"a": 125.0, "b": 250.0}
+    assert clock.replays == [1, 1, 2, 2, 2, 2, 1, 1]
+
+
+def test_all_runs_share_one_capture(clock):
+    result = measure(constant_case("right", 1.0), runs=3)
+    assert (clock.graphs, len(result.runs), result.speedup) == (2, 3, 2.0)
+
+
+@pytest.mark.parametrize("factor", [0.0, 0.5, 1.05, math.nan])
+def test_one_wrong_row_is_a_mismatch_however_small(factor):
+    expected = torch.ones(100, 64, dtype=torch.bfloat16)
+    expected[3], expected[7] = 0, 1e-6
+    actual = expected.clone()
+    check_agreement(actual, expected, 0.01, "peer")
+    actual[7] *= factor
+    with pytest.raises(MismatchError, match="output 1"):
+        check_agreement((expected, actual), (expected, expected), 0.01, "peer")
+
+
+def test_a_shape_that_only_broadcasts_is_a_mismatch():
+    with pytest.raises(MismatchError, match=r"\[1, 4\]"):
+        check_agreement(torch.ones(1, 4), torch.ones(2, 4), 0.01, "peer")
+
+
+def test_speedup_is_the_median_of_each_runs_ratio_to_its_best_peer():
+    runs = [{OURS: 10, "a": 30, "b": 50}, {OURS: 20, "a": 90, "b": 22}, {OURS: 40, "a": 60, "b": 70}]
+    result = Result("case", 1, runs)
+    assert result.speedup == 1.5
+    assert result.microseconds == {OURS: 20, "a": 60, "b": 50}
+
+
+def test_summary_has_a_geometric_mean_and_a_worst_case_per_token_count():
+    few, many = report.summarize([result_with("a", 16, 8.0), result_with("b", 16, 0.5), result_with("a", 1, 3.0)])
+    assert few == report.Summary(1, 1, pytest.approx(3.0), 3.0, "a")
+    assert many == report.Summary(16, 2, pytest.approx(2.0), 0.5, "b")
+
+
+@pytest.mark.parametrize(("suite", "cases"), [("gemm", 4), ("granite", 2)])
+def test_suites_agree_with_their_peers(suite, cases, clock, monkeypatch, tmp_path):
+    monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
+    monkeypatch.setattr(workloads, "GRANITE", workloads.Model("granite", 16, 8, experts=32, top_k=8))
+    path = tmp_path / "results.json"
+    arguments = command.parse_arguments([suite, "--models", "tiny", "--tokens", "1", "64", "--json", str(path)])
+    assert command.run(arguments, CPU, {"GPU": "none"}) == 0
+    assert len(json.loads(path.read_text())["suites"][suite]["cases"]) == cases
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("suite", [suite for suite in command.SUITES if suite != "granite"])
+def test_suites_run_in_real_graphs(suite, gpu, monkeypatch, capsys):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch's grouped_mm cannot be captured on this GPU")
+    monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
+    assert command.main([suite, "--models", "tiny", "--tokens", "64", "--runs", "1"]) == 0
+    assert torch.cuda.get_device_name() in capsys.readouterr().out
+
+
+def test_a_wrong_case_fails_the_command_but_not_the_other_cases(clock, monkeypatch, capsys):
+    cases = [constant_case("halved", 0.5), constant_case("right", 1.0)]
+    monkeypatch.setitem(command.SUITES, "gemm", lambda _: iter(cases))
+    assert command.run(command.parse_arguments(["gemm"]), CPU, {"GPU": "Some Card"}) == 1
+    title, _, row, failure = capsys.readouterr().out.splitlines()[-4:]
+    assert "Some Card" in title
+    assert row.split() == ["gemm", "1", "1", "1.333", "1.333", "right"]
+    assert "gemm halved 1: MismatchError" in failure
+
+
+def test_no_arguments_choose_everything():
+    arguments = command.parse_arguments([])
+    assert (arguments.suites, arguments.models, arguments.runs) == (list(command.SUITES), list(workloads.MODELS), 3)
+
+
+@pytest.mark.parametrize(
+    "argv", [["gem"], ["--runs", "0"], ["--tokens", "-1"], ["--models", "gpt"], ["--json", "no-folder/out.json"]]
+)
+def test_bad_arguments_are_refused_before_any_work(argv, capsys):
+    with pytest.raises(SystemExit):
+        command.parse_arguments(argv)
+    assert argv[-1].split("/")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert command.main([]) == 2
+    assert "no GPU" in capsys.readouterr().err
