@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gemm_suites, report
+from benchmarks import gemm_suites, layer_suites, report
 from benchmarks.cases import Case, Result, measure
 from benchmarks.workloads import MODELS, Selection
 
@@ -20,6 +20,7 @@ SUITES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "gemm": gemm_suites.gemm,
     "granite": gemm_suites.granite,
     "portable": gemm_suites.portable,
+    "layer": layer_suites.layer,
 }
 
 

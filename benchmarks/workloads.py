@@ -75,6 +75,17 @@ def random_weights(groups: int, n: int, k: int, device: torch.device) -> torch.T
     return torch.empty(groups, n, k, dtype=torch.bfloat16, device=device).normal_(std=k**-0.5)
 
 
+def random_topk_weights(model: Model, tokens: int, device: torch.device) -> torch.Tensor:
+    """BF16 [tokens, top_k] routing weights. FP32 ones would make transformers combine in FP32, which flatters us."""
+    return random_rows(tokens, model.top_k, device).softmax(dim=-1)
+
+
+def random_experts(model: Model, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """A gated layer's `w_in` and `w_out`."""
+    w_in, w_out = (random_weights(model.experts, n, k, device) for n, k in model.projections.values())
+    return w_in, w_out
+
+
 @functools.cache
 def _draw_ids(model: Model, tokens: int, seed: int) -> torch.Tensor:
     # Drawn on the CPU, so that every GPU is given the same routings.
