@@ -21,6 +21,9 @@ SUITES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "granite": gemm_suites.granite,
     "portable": gemm_suites.portable,
     "layer": layer_suites.layer,
+    "dgrad": gemm_suites.dgrad,
+    "wgrad": gemm_suites.wgrad,
+    "training": layer_suites.training,
 }
 
 

@@ -40,6 +40,16 @@ def granite(selection: Selection) -> Iterator[Case]:
         yield _case(name, rows // model.top_k, operands, sizes, moe_gemm.grouped_gemm, peers.torch_gemm)
 
 
+def dgrad(selection: Selection) -> Iterator[Case]:
+    """grouped_gemm_dgrad beside torch's grouped_mm"""
+    return _sweep(selection, workloads.TRAINING_TOKENS, _dgrad_operands, moe_gemm.grouped_gemm_dgrad, peers.torch_dgrad)
+
+
+def wgrad(selection: Selection) -> Iterator[Case]:
+    """grouped_gemm_wgrad beside torch's grouped_mm"""
+    return _sweep(selection, workloads.TRAINING_TOKENS, _wgrad_operands, moe_gemm.grouped_gemm_wgrad, peers.torch_wgrad)
+
+
 def _sweep(
     selection: Selection, default_tokens: Sequence[int], make_operands: _Operands, ours: _Gemm, peer: _Gemm
 ) -> Iterator[Case]:
@@ -79,3 +89,11 @@ def _portable_gemm(x: torch.Tensor, w: torch.Tensor, m_sizes: torch.Tensor) -> t
 
 def _forward_operands(w: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     return workloads.random_rows(rows, w.shape[2], w.device), w
+
+
+def _dgrad_operands(w: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return workloads.random_rows(rows, w.shape[1], w.device), w
+
+
+def _wgrad_operands(w: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return workloads.random_rows(rows, w.shape[1], w.device), workloads.random_rows(rows, w.shape[2], w.device)

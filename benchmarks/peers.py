@@ -15,6 +15,16 @@ def torch_gemm(x: torch.Tensor, w: torch.Tensor, ends: torch.Tensor) -> torch.Te
     return torch._grouped_mm(x, w.mT, ends)
 
 
+def torch_dgrad(dy: torch.Tensor, w: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """[M, N], [G, N, K] -> [M, K]"""
+    return torch._grouped_mm(dy, w, ends)
+
+
+def torch_wgrad(dy: torch.Tensor, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """[M, N], [M, K] -> [G, N, K]"""
+    return torch._grouped_mm(dy.T, x, ends)
+
+
 def transformers_experts(
     implementation: str,
     x: torch.Tensor,

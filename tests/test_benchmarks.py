@@ -117,12 +117,14 @@ def test_summary_has_a_geometric_mean_and_a_worst_case_per_token_count():
     assert many == report.Summary(16, 2, pytest.approx(2.0), 0.5, "b")
 
 
-@pytest.mark.parametrize(("suite", "cases"), [("gemm", 4), ("granite", 2), ("layer", 2)])
+@pytest.mark.parametrize(
+    ("suite", "cases"), [("gemm", 4), ("granite", 2), ("layer", 2), ("dgrad", 4), ("wgrad", 4), ("training", 2)]
+)
 def test_suites_agree_with_their_peers(suite, cases, clock, monkeypatch, tmp_path):
     monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
     monkeypatch.setattr(workloads, "GRANITE", workloads.Model("granite", 16, 8, experts=32, top_k=8))
     path = tmp_path / "results.json"
-    arguments = command.parse_arguments([suite, "--models", "tiny", "--tokens", "1", "64", "--json", str(path)])
+    arguments = command.parse_arguments([suite, "--models", "tiny", "--tokens", "32", "64", "--json", str(path)])
     assert command.run(arguments, CPU, {"GPU": "none"}) == 0
     assert len(json.loads(path.read_text())["suites"][suite]["cases"]) == cases
 
