@@ -43,9 +43,9 @@ def clock(monkeypatch):
         def elapsed_time(self, end):
             return end.finished_at - self.time
 
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "graph", lambda _: contextlib.nullcontext())
+    # Only the harness sees these: a module first imported during the test would keep a patched torch.cuda for good.
+    cuda = SimpleNamespace(CUDAGraph=Graph, Event=Event, graph=lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(harness, "torch", SimpleNamespace(cuda=cuda))
     return clock
 
 
