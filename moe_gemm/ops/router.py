@@ -1,0 +1,170 @@
+"""`route`: the ids and weights of each token's top-k experts, from its logits."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from moe_gemm.backends.router import LOGIT_TYPES, MAX_EXPERTS, Selection, empty_routing, route_on_cpu, route_on_gpu
+from moe_gemm.runtime.device_errors import raise_recorded
+
+SCORES = ("softmax", "sigmoid")
+GROUP_SCORES = ("max", "top2_sum")
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """How logits become experts and weights. `Router` describes the fields."""
+
+    num_experts: int
+    top_k: int
+    _: KW_ONLY
+    score: str = "softmax"
+    score_after_topk: bool = False
+    renormalize: bool = True
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    group_score: str = "max"
+
+    def __post_init__(self) -> None:
+        _check_count("num_experts", self.num_experts, MAX_EXPERTS, "the router's limit")
+        _check_count("top_k", self.top_k, self.num_experts, "num_experts")
+        _check_count("num_groups", self.num_groups, self.num_experts, "num_experts")
+        _check_count("top_groups", self.top_groups, self.num_groups, "num_groups")
+        if self.score not in SCORES:
+            raise ValueError(f"score is {self.score!r}; it must be one of {SCORES}")
+        if self.group_score not in GROUP_SCORES:
+            raise ValueError(f"group_score is {self.group_score!r}; it must be one of {GROUP_SCORES}")
+        if not 0 < self.scale < math.inf:
+            raise ValueError(f"scale is {self.scale}; it must be positive and finite")
+        group_size, remainder = divmod(self.num_experts, self.num_groups)
+        if remainder:
+            raise ValueError(f"num_groups is {self.num_groups}; it must divide num_experts, {self.num_experts}")
+        _check_count("top_k", self.top_k, self.top_groups * group_size, "the number of experts in top_groups groups")
+        if self.group_score == "top2_sum" and group_size < 2:
+            raise ValueError(f"group_score is 'top2_sum', which needs 2 experts in a group, but each has {group_size}")
+
+    def selection(self, biased: bool) -> Selection:
+        limited = self.top_groups < self.num_groups
+        sum_top_two = limited and self.group_score == "top2_sum"
+        sigmoid = self.score == "sigmoid"
+        return Selection(
+            self.top_k,
+            sigmoid,
+            # Scores rise with logits but saturate into ties, so they decide only where something is added to them.
+            not self.score_after_topk and (biased or sum_top_two),
+            self.renormalize or (self.score_after_topk and not sigmoid),
+            float(self.scale),
+            self.num_groups if limited else 0,
+            self.top_groups,
+            sum_top_two,
+        )
+
+
+def _check_count(name: str, value: int, limit: int, limit_name: str) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    if not 1 <= value <= limit:
+        raise ValueError(f"{name} is {value}; it must be from 1 to {limit} ({limit_name})")
+
+
+def _check_companion(name: str, tensor: torch.Tensor, size: int, logits: torch.Tensor) -> None:
+    if tensor.shape != (size,):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; logits {list(logits.shape)} need [{size}]")
+    if tensor.device != logits.device:
+        raise ValueError(f"{name} is on {tensor.device} but the logits are on {logits.device}; move it there")
+
+
+def route(
+    logits: torch.Tensor,
+    rule: RoutingRule,
+    *,
+    selection_bias: torch.Tensor | None = None,
+    token_mask: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Chooses each token's experts, best first. Ties go to the lower id, and NaN ranks above every number.
+
+    Args:
+        logits: [T, E], BF16, FP16 or FP32; on the CPU also FP64.
+        rule: how to score and choose.
+        selection_bias: [E], floating point. It affects the choice but not the weights, and gets no gradient.
+        token_mask: [T], bool. Tokens marked False get id -1 and weight 0.
+
+    Returns:
+        int64 ids [T, k], and FP32 weights [T, k] (FP64 for FP64 logits) that are differentiable in the logits.
+    """
+    if logits.ndim != 2 or logits.shape[1] != rule.num_experts:
+        raise ValueError(f"logits has shape {list(logits.shape)}; it must be [tokens, {rule.num_experts}]")
+    if logits.dtype not in LOGIT_TYPES and (logits.dtype != torch.float64 or logits.is_cuda):
+        raise TypeError(f"logits is {logits.dtype}; it must be bfloat16, float16, float32 or, on the CPU, float64")
+    if selection_bias is not None:
+        if not selection_bias.is_floating_point():
+            raise TypeError(f"selection_bias is {selection_bias.dtype}; it must be floating point")
+        _check_companion("selection_bias", selection_bias, rule.num_experts, logits)
+    if token_mask is not None:
+        if token_mask.dtype != torch.bool:
+            raise TypeError(f"token_mask is {token_mask.dtype}; it must be torch.bool")
+        _check_companion("token_mask", token_mask, logits.shape[0], logits)
+    weights, ids = torch.ops.moe_gemm.route.default(
+        logits, selection_bias, token_mask, *rule.selection(selection_bias is not None)
+    )
+    return ids, weights
+
+
+def _on_cpu(
+    logits: torch.Tensor, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None, *rule: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return route_on_cpu(logits, selection_bias, token_mask, Selection(*rule))
+
+
+def _on_gpu(
+    logits: torch.Tensor, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None, *rule: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    raise_recorded(logits.get_device())
+    return route_on_gpu(logits, selection_bias, token_mask, Selection(*rule))
+
+
+def _fake(
+    logits: torch.Tensor, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None, *rule: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return empty_routing(logits, Selection(*rule).top_k)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.rule = Selection(*inputs[3:])
+    ctx.save_for_backward(inputs[0], *output)
+
+
+def _backward(ctx: Any, grad_weights: torch.Tensor, _: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    rule: Selection = ctx.rule
+    given_logits, weights, ids = ctx.saved_tensors
+    logits = given_logits.to(weights.dtype)
+    slots = ids.clamp(min=0)
+    # A weight is scale * score / total. With g = weight * grad, log(score) gets g, and log(total) gets -sum(g).
+    grad = grad_weights * weights
+    grad_total = grad.sum(-1, keepdim=True)
+    if rule.normalize_chosen:
+        grad = grad - grad_total * weights / rule.scale
+    if rule.sigmoid:
+        grad = grad * torch.sigmoid(-logits.gather(1, slots))
+    grad_logits = torch.zeros_like(logits).scatter(1, slots, grad)
+    if not rule.sigmoid and not rule.normalize_chosen:
+        grad_logits = grad_logits - grad_total * logits.softmax(-1)
+    # A masked token's logits may hold NaN, which its zero weights would not cancel.
+    grad_logits = grad_logits.masked_fill(ids[:, :1] < 0, 0)
+    return grad_logits.to(given_logits.dtype), None, None, *(None for _ in rule)
+
+
+_library = torch.library.Library("moe_gemm", "FRAGMENT")
+# The weights come first, as in torch.topk: opcheck cannot differentiate an op whose first result is an integer.
+_library.define(
+    "route(Tensor logits, Tensor? selection_bias, Tensor? token_mask, int top_k, bool sigmoid, bool rank_by_score, "
+    "bool normalize_chosen, float scale, int groups, int top_groups, bool sum_top_two) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("route", _on_cpu, "CPU")
+_library.impl("route", _on_gpu, "CUDA")
+torch.library.register_fake("moe_gemm::route", _fake, lib=_library)
+torch.library.register_autograd("moe_gemm::route", _backward, setup_context=_save, lib=_library)
