@@ -1,0 +1,149 @@
+"""The module that chooses each token's experts."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from moe_gemm.ops.router import RoutingRule, route
+
+
+class Routing(NamedTuple):
+    """A router's choice. Every field has the leading dimensions of its input."""
+
+    topk_ids: torch.Tensor  # [..., k], int64, best first
+    topk_weights: torch.Tensor  # [..., k], FP32
+    logits: torch.Tensor  # [..., E]
+
+
+class Router(nn.Module):
+    """A linear layer, then one kernel that scores the experts and chooses `top_k` of them.
+
+    Args:
+        score: "softmax" or "sigmoid".
+        renormalize: make each token's weights sum to 1.
+        score_after_topk: choose by logit, then score the chosen logits alone.
+        scale: multiplies the weights, last of all.
+        bias: add a learned bias to the logits.
+        selection_bias: keep an FP32 buffer [E] that is added when choosing but is no part of the weights.
+        num_groups, top_groups: split the experts into equal groups, and choose only within the best `top_groups`.
+        group_score: a group ranks by its best expert ("max") or by the sum of its two best ("top2_sum").
+        fp32_logits: compute the logits in FP32, whatever the dtypes of the input and the weight.
+    """
+
+    bias: nn.Parameter | None
+    selection_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        renormalize: bool = True,
+        score_after_topk: bool = False,
+        scale: float = 1.0,
+        bias: bool = False,
+        selection_bias: bool = False,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        group_score: str = "max",
+        fp32_logits: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if hidden_size < 1:
+            raise ValueError(f"hidden_size is {hidden_size}; it must be positive")
+        if top_groups is None and num_groups != 1:
+            raise ValueError(f"num_groups is {num_groups} but top_groups is None; say how many groups a token may use")
+        self.rule = RoutingRule(
+            num_experts,
+            top_k,
+            score=score,
+            score_after_topk=score_after_topk,
+            renormalize=renormalize,
+            scale=scale,
+            num_groups=num_groups,
+            top_groups=1 if top_groups is None else top_groups,
+            group_score=group_score,
+        )
+        self.hidden_size = hidden_size
+        self.fp32_logits = fp32_logits
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(num_experts)) if bias else None)
+        self.register_buffer(
+            "selection_bias", self.weight.new_empty(num_experts, dtype=torch.float32) if selection_bias else None
+        )
+        self.reset_parameters()
+
+    @property
+    def num_experts(self) -> int:
+        return self.rule.num_experts
+
+    @property
+    def top_k(self) -> int:
+        return self.rule.top_k
+
+    def reset_parameters(self) -> None:
+        """Draws the weight as `nn.Linear` does. The biases start at zero, so that no expert is favoured."""
+        nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        for bias in (self.bias, self.selection_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: torch.Tensor, *, token_mask: torch.Tensor | None = None) -> Routing:
+        """Routes x [..., H]. Tokens that are False in `token_mask` [...] get id -1 and weight 0."""
+        if x.ndim == 0 or x.shape[-1] != self.hidden_size:
+            raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self.hidden_size}]")
+        if x.device != self.weight.device:
+            raise ValueError(f"x is on {x.device} but the router is on {self.weight.device}; move one to the other")
+        leading = x.shape[:-1]
+        if token_mask is not None:
+            if token_mask.shape != leading:
+                raise ValueError(f"token_mask has shape {list(token_mask.shape)}; x needs {list(leading)}")
+            token_mask = token_mask.reshape(-1)
+        logits = self._logits(x)
+        ids, weights = route(
+            logits.reshape(-1, self.num_experts), self.rule, selection_bias=self.selection_bias, token_mask=token_mask
+        )
+        if x.ndim != 2:
+            ids, weights = ids.view(*leading, self.top_k), weights.view(*leading, self.top_k)
+        return Routing(ids, weights, logits)
+
+    def _logits(self, x: torch.Tensor) -> torch.Tensor:
+        autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        if not self.fp32_logits:
+            if x.dtype != self.weight.dtype and not autocast:
+                raise TypeError(
+                    f"x is {x.dtype} but the router's weight is {self.weight.dtype}; "
+                    "cast one of them, use autocast, or build the router with fp32_logits=True"
+                )
+            return functional.linear(x, self.weight, self.bias)
+        operands = (x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
+        if not autocast:
+            return functional.linear(*operands)
+        with torch.autocast(x.device.type, enabled=False):
+            return functional.linear(*operands)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # Load balancing moves selection_bias in steps that 16 bits cannot hold, so it follows moves but not casts.
+        before = self.selection_bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if before is not None and self.selection_bias is not None and self.selection_bias.dtype != before.dtype:
+            self.selection_bias = before.to(self.selection_bias.device)
+        return self
+
+    def extra_repr(self) -> str:
+        shown: dict[str, object] = {"num_experts": self.num_experts, "hidden_size": self.hidden_size}
+        for field in dataclasses.fields(self.rule):
+            if getattr(self.rule, field.name) != field.default:
+                shown[field.name] = getattr(self.rule, field.name)
+        shown |= {name: True for name in ("bias", "selection_bias") if getattr(self, name) is not None}
+        if self.fp32_logits:
+            shown["fp32_logits"] = True
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
