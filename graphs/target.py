@@ -1,0 +1,64 @@
+"""The function being captured, and the modes that it always runs in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from moe_gemm.nn import MoEExperts, MoELayer
+
+from .inputs import Inputs, PaddedInputs
+from .results import Results
+from .signature import Signature
+
+
+class Target:
+    """Calls the function without grad, and with autocast and inference mode as they were at capture."""
+
+    def __init__(self, function: Callable[..., Any], signature: Signature, padded: bool) -> None:
+        owner = getattr(function, "__self__", function)
+        self.module = owner if isinstance(owner, nn.Module) else None
+        self._function = function
+        self._signature = signature
+        self._inference = torch.is_inference_mode_enabled()
+        self._autocast = _autocast_modes()
+        # Only a forward of our own is known to skip padding; a subclass may have replaced it.
+        forward = getattr(function.forward if isinstance(function, nn.Module) else function, "__func__", None)
+        self._takes_mask = padded and forward is MoELayer.forward
+        self._takes_ids = padded and forward is MoEExperts.forward
+
+    def allocate(self, examples: list[torch.Tensor], max_tokens: int | None) -> Inputs:
+        # Buffers made in inference mode could not be written by a call outside it.
+        with torch.inference_mode(False):
+            if max_tokens is None:
+                return Inputs([torch.empty_like(example) for example in examples])
+            if self._takes_mask and examples[0].ndim < 2:
+                raise ValueError(f"x has shape {list(examples[0].shape)}; max_tokens needs [tokens, ..., hidden_size]")
+            # Rows of zeros would all route alike and pull in those experts' weights. Id -1 reaches no expert.
+            padding = [-1 if self._takes_ids and i == 1 else 0 for i in range(len(examples))]
+            return PaddedInputs(examples, max_tokens, padding, examples[0].shape[1:-1] if self._takes_mask else None)
+
+    def run(self, tensors: list[torch.Tensor]) -> Results:
+        options = {"token_mask": tensors[-1]} if self._takes_mask else {}
+        args = self._signature.pack(tensors[:-1] if self._takes_mask else tensors)
+        with torch.inference_mode(self._inference), torch.no_grad():
+            outer, cached = _autocast_modes(), torch.is_autocast_cache_enabled()
+            # A cached cast of a weight would be frozen into the graph, which would then miss updates to that weight.
+            _set_autocast(self._autocast, cache=False)
+            try:
+                return Results(self._function(*args, **options))
+            finally:
+                _set_autocast(outer, cache=cached)
+
+
+def _autocast_modes() -> dict[str, tuple[bool, torch.dtype]]:
+    return {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
+
+
+def _set_autocast(modes: dict[str, tuple[bool, torch.dtype]], cache: bool) -> None:
+    for kind, (enabled, dtype) in modes.items():
+        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_dtype(kind, dtype)
+    torch.set_autocast_cache_enabled(cache)
+    torch.clear_autocast_cache()  # the function may turn the cache back on
