@@ -1,0 +1,1 @@
+"""Compiling, caching and launching CUDA kernels. Nothing here knows about experts."""

@@ -1,0 +1,58 @@
+"""What the runtime knows of a GPU, and how it calls the driver on that GPU's behalf."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unwraps the (status, value) pair of a driver call."""
+    if result[0]:
+        raise RuntimeError(f"a CUDA driver call failed with {result[0].name}")
+    return result[-1]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU. As a context manager it makes torch's context on that GPU current, in any thread."""
+
+    index: int
+    capability: tuple[int, int]
+    sm_count: int
+    context: Any
+
+    @property
+    def arch(self) -> str:
+        """NVRTC's name for the architecture. WGMMA needs the "a" target."""
+        return "sm_90a" if self.capability == (9, 0) else f"sm_{self.capability[0]}{self.capability[1]}"
+
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *_: object) -> None:
+        checked(driver.cuCtxPopCurrent())
+
+    def usable_sms(self, limit: int | None) -> int:
+        return self.sm_count if limit is None else min(limit, self.sm_count)
+
+    def stream(self) -> int:
+        """The handle of torch's current stream; `torch.cuda.current_stream` costs 5 µs more."""
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def get_device(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+    return Device(index, (properties.major, properties.minor), properties.multi_processor_count, context)
+
+
+def device_of(tensor: torch.Tensor) -> Device:
+    return get_device(tensor.get_device())

@@ -1,0 +1,74 @@
+"""Loads a kernel on first use and launches it on torch's current stream."""
+
+import ctypes
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from moe_gemm.runtime import cache
+from moe_gemm.runtime.compiler import Macros
+from moe_gemm.runtime.device import Device, checked
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    """The device address for a pointer parameter; None becomes null."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _overlap_attribute() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One variant of the `extern "C"` function `entry` in `source`. It takes one struct, by value.
+
+    From SM90 on every launch may overlap its predecessor, so the kernel must call `wait_for_previous_kernel()`
+    before it touches a tensor or exits. An instance holds the loaded code: make each variant once.
+    """
+
+    source: str
+    entry: str
+    macros: Macros = ()
+    threads: int = 256
+    shared_bytes: int = 0
+    _functions: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+    _configs: dict[tuple[int, int, int], Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def function(self, device: Device) -> Any:
+        """The loaded function. Its module is never unloaded, because a graph may still refer to it."""
+        if (function := self._functions.get(device.index)) is None:
+            cubin = cache.cubin(self.source, self.macros, device.arch)
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            with device:
+                module = checked(driver.cuModuleLoadData(cubin))
+                function = checked(driver.cuModuleGetFunction(module, self.entry.encode()))
+                checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+            self._functions[device.index] = function
+        return function
+
+    def launch(self, device: Device, blocks: int, params: ctypes.Structure) -> None:
+        function = self.function(device)
+        key = (device.index, device.stream(), blocks)
+        if (config := self._configs.get(key)) is None:
+            if len(self._configs) >= 1024:
+                self._configs.clear()
+            config = self._configs[key] = self._launch_config(device, key[1], blocks)
+        arguments = ctypes.c_void_p(ctypes.addressof(params))
+        with device:
+            checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+
+    def _launch_config(self, device: Device, stream: int, blocks: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_bytes
+        config.hStream = driver.CUstream(stream)
+        if device.capability >= (9, 0):
+            config.attrs, config.numAttrs = [_overlap_attribute()], 1
+        return config
