@@ -1,0 +1,25 @@
+// Conversions between 16 bytes of a narrow type and FP32.
+#pragma once
+
+#include "common.cuh"
+// common.cuh comes first: cutlass.h defines what the other headers need under NVRTC.
+#include <cutlass/numeric_conversion.h>
+
+namespace moe_gemm {
+
+template <int N>
+using Floats = cutlass::Array<float, N>;
+
+template <class T>
+__device__ uint4 pack(const Floats<16 / sizeof(T)>& values) {
+  const auto packed = cutlass::NumericArrayConverter<T, float, 16 / sizeof(T)>()(values);
+  return reinterpret_cast<const uint4&>(packed);
+}
+
+template <class T>
+__device__ Floats<16 / sizeof(T)> unpack(uint4 bits) {
+  constexpr int kCount = 16 / sizeof(T);
+  return cutlass::NumericArrayConverter<float, T, kCount>()(reinterpret_cast<const cutlass::Array<T, kCount>&>(bits));
+}
+
+}  // namespace moe_gemm

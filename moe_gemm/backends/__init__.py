@@ -1,0 +1,1 @@
+"""The implementations of the grouped GEMM. They take arguments that `ops` has already checked."""

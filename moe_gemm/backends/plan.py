@@ -1,0 +1,53 @@
+"""Launches the setup kernel, which turns group sizes into the arrays that the GEMMs read. plan.cuh has the layout."""
+
+import ctypes
+from ctypes import c_int, c_void_p
+
+import torch
+
+from moe_gemm.backends.structs import Integers, Plan, PortableRequest
+from moe_gemm.groups import Groups, describe_bad_group
+from moe_gemm.runtime.device import Device
+from moe_gemm.runtime.device_errors import record_address
+from moe_gemm.runtime.kernel import Kernel
+
+PLAN_THREADS = 512
+SETUP = Kernel("setup.cu", "setup_groups", threads=PLAN_THREADS)
+
+
+class SetupParams(ctypes.Structure):
+    _fields_ = (
+        ("values", Integers),
+        ("starts", Integers),
+        ("plan", Plan),
+        ("portable", PortableRequest),
+        ("errors", c_void_p),
+        ("form", c_int),
+        ("rows", c_int),
+        ("capacity", c_int),
+    )
+
+
+def plan_words(groups: int) -> int:
+    """The number of int32 in a plan: spans, header and problems."""
+    return 2 * (groups + groups % 2) + 4 + 4 * groups
+
+
+def new_plan(like: torch.Tensor, groups: int, tile_rows: int) -> tuple[Plan, torch.Tensor]:
+    """An unwritten plan on `like`'s device, and the [G, 2] tensor of (start, rows) that keeps its memory alive."""
+    memory = like.new_empty(plan_words(groups), dtype=torch.int32)
+    return Plan(memory.data_ptr(), groups, tile_rows), memory.resize_(groups, 2)
+
+
+def _describe(details: list[int]) -> str:
+    return describe_bad_group(*details[:6])
+
+
+def run_setup(device: Device, groups: Groups, rows: int, plan: Plan, portable: PortableRequest | None = None) -> None:
+    """Fills `plan`, and CUTLASS's argument arrays if asked to, in one launch."""
+    params = SetupParams(Integers.of(groups.values), Integers.of(groups.starts), plan)
+    params.errors = record_address(device, _describe)
+    params.form, params.rows, params.capacity = groups.form, rows, groups.capacity
+    if portable is not None:
+        params.portable = portable
+    SETUP.launch(device, 1, params)

@@ -1,0 +1,56 @@
+"""Mirrors of the C++ structs that several kernels share. A test holds each to its namesake's layout."""
+
+import ctypes
+from ctypes import c_int, c_int64, c_void_p
+
+import torch
+
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+"""The kernels' names for dtypes."""
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("row_bytes", c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "Matrix":
+        return cls() if tensor is None else cls(tensor.data_ptr(), tensor.stride(0) * tensor.element_size())
+
+
+class Integers(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64), ("item_bytes", c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "Integers":
+        return cls() if tensor is None else cls(tensor.data_ptr(), tensor.stride(0), tensor.element_size())
+
+
+class Reals(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("item_bytes", c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "Reals":
+        return cls() if tensor is None else cls(tensor.data_ptr(), tensor.element_size())
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (("spans", c_void_p), ("groups", c_int), ("tile_rows", c_int))
+
+
+class PortableArguments(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("count", c_int64))
+
+
+class PortableOperand(ctypes.Structure):
+    _fields_ = (("base", c_int64), ("row_bytes", c_int64), ("group_bytes", c_int64), ("stride", c_int64))
+
+
+class PortableRequest(ctypes.Structure):
+    _fields_ = (
+        ("arguments", PortableArguments),
+        ("operands", PortableOperand * 4),
+        ("m", c_int),
+        ("n", c_int),
+        ("k", c_int),
+        ("zero_gaps", c_int),
+    )
