@@ -1,0 +1,99 @@
+// The one main loop: a consumer warpgroup multiplies its panels of A with the tile's rows of B, step by step.
+#pragma once
+
+#include "hopper/mma.cuh"
+#include "hopper/pipeline.cuh"
+
+namespace moe_gemm {
+
+template <class C>
+class MainLoop {
+  Shared<C>& s;
+  const Descriptor<C::kMajorA> a;
+  const Descriptor<C::kMajorB> b;
+  Cursor<C::kStages> stage{0};
+  int previous = 0;  // the stage that MMAs in flight may still read
+
+ public:
+  __device__ MainLoop(Shared<C>& s, int consumer) : s(s), a(s.a[0] + consumer * C::kAtoms * kPanelBytes), b(s.b[0]) {}
+
+  CUTLASS_DEVICE void run(const GemmParams& p, const Work& work, Accumulators<C>& acc) {
+    const int steps = step_count<C>(p, work);
+    if (steps == 0) return acc.clear();
+    // Slices of wgrad's first step that lie wholly before the group hold only zeros.
+    const int skipped = C::kRagged == Ragged::Depth ? -first_reduced_row<C>(work) / 16 : 0;
+    dispatch<C::kWidthStep, C::kWidth>(work.rows, steps, skipped, acc);
+    release(previous);
+  }
+
+ private:
+  // Bisects for the narrowest MMA that covers the rows.
+  template <int Low, int High>
+  CUTLASS_DEVICE void dispatch(int rows, int steps, int skipped, Accumulators<C>& acc) {
+    if constexpr (Low == High) {
+      multiply<Low>(steps, skipped, acc);
+    } else {
+      constexpr int kMiddle = (Low + High) / (2 * C::kWidthStep) * C::kWidthStep;
+      if (rows <= kMiddle) {
+        dispatch<Low, kMiddle>(rows, steps, skipped, acc);
+      } else {
+        dispatch<kMiddle + C::kWidthStep, High>(rows, steps, skipped, acc);
+      }
+    }
+  }
+
+  // Every warp reports for itself, to each block whose loads write this stage.
+  __device__ void release(int index) const {
+    if constexpr (C::kCluster > 1) {
+      s.stages.empty[index].arrive(lane_index(), lane_index() < C::kCluster);
+    } else if (lane_index() == 0) {
+      s.stages.empty[index].arrive();
+    }
+  }
+
+  template <int Width>
+  CUTLASS_DEVICE void issue_slice(int slice, Accumulators<C, Width>& acc) const {
+#pragma unroll
+    for (int atom = 0; atom < C::kAtoms; ++atom)
+      mma<C, Width>(a.at(stage.index * sizeof(s.a[0]) + atom * kPanelBytes, slice),
+                    b.at(stage.index * sizeof(s.b[0]), slice), acc.sums[atom]);
+  }
+
+  // One step's MMAs stay in flight while the next step's are issued.
+  template <int Width>
+  CUTLASS_DEVICE void multiply(int steps, int skipped, Accumulators<C>& result) {
+    // Each width has its own registers and starts them at zero. If the widths share an array, ptxas copies and spills
+    // it where their paths meet; if a first MMA overwrites instead of adding, it serialises the MMAs.
+    Accumulators<C, Width> acc;
+    acc.clear();
+    acc.fence();
+    int step = 0;
+    if constexpr (C::kRagged == Ragged::Depth) {
+      s.stages.full[stage.index].wait(stage.phase);
+#pragma unroll 1
+      for (int slice = skipped; slice < kSlices; ++slice) {
+        cute::warpgroup_arrive();
+        issue_slice<Width>(slice, acc);
+        cute::warpgroup_commit_batch();
+      }
+      previous = stage.index;
+      ++step, ++stage;
+    }
+#pragma unroll 1
+    for (; step < steps; ++step, ++stage) {
+      s.stages.full[stage.index].wait(stage.phase);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) issue_slice<Width>(slice, acc);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step) release(previous);
+      previous = stage.index;
+    }
+    cute::warpgroup_wait<0>();
+    acc.fence();
+    result.for_each([&](float& sum, int atom, int i) { sum = i < Width / 2 ? acc.sums[atom][i] : 0; });
+  }
+};
+
+}  // namespace moe_gemm

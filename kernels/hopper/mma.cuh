@@ -1,0 +1,94 @@
+// CUTLASS's WGMMA atoms, chosen by element type and width. cute/tensor.hpp would do this at ten times the compile time.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
+
+#include "hopper/params.cuh"
+
+namespace moe_gemm {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <Major M>
+constexpr gmma::Major kGmmaMajor = M == Major::K ? gmma::Major::K : gmma::Major::MN;
+
+template <class Element, int Width, Major A, Major B>
+struct Atom;
+
+// clang-format off
+#define MOE_GEMM_ATOM(n)                                                                                           \
+  template <Major A, Major B> struct Atom<bf16, n, A, B>                                                           \
+      : gmma::MMA_64x##n##x16_F32BF16BF16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {};                                     \
+  template <Major A, Major B> struct Atom<fp16, n, A, B>                                                           \
+      : gmma::MMA_64x##n##x16_F32F16F16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {};
+#define MOE_GEMM_ATOMS(a, b, c, d) MOE_GEMM_ATOM(a) MOE_GEMM_ATOM(b) MOE_GEMM_ATOM(c) MOE_GEMM_ATOM(d)
+MOE_GEMM_ATOMS(8, 16, 24, 32)      MOE_GEMM_ATOMS(40, 48, 56, 64)
+MOE_GEMM_ATOMS(72, 80, 88, 96)     MOE_GEMM_ATOMS(104, 112, 120, 128)
+MOE_GEMM_ATOMS(136, 144, 152, 160) MOE_GEMM_ATOMS(168, 176, 184, 192)
+MOE_GEMM_ATOMS(200, 208, 216, 224) MOE_GEMM_ATOMS(232, 240, 248, 256)
+#undef MOE_GEMM_ATOMS
+#undef MOE_GEMM_ATOM
+    // clang-format on
+
+    constexpr int kSlices = 4;  // MMAs per step: each consumes 32 bytes of k
+
+// A WGMMA descriptor of swizzled lines. Its address field counts in 16 bytes.
+template <Major M>
+class Descriptor {
+  uint32_t address;
+
+ public:
+  __device__ explicit Descriptor(const void* lines) : address(cute::cast_smem_ptr_to_uint(lines) >> 4 & 0x3fff) {}
+
+  __device__ uint64_t at(int byte_offset, int slice) const {
+    constexpr int kSliceBytes = M == Major::K ? 32 : 16 * kLineBytes;
+    constexpr uint32_t kNextPanel = M == Major::K ? 0 : kPanelBytes >> 4, kNextOctet = 8 * kLineBytes >> 4;
+    cute::GmmaDescriptor d;
+    d.reg32_[0] = address + (kNextPanel << 16) + (byte_offset >> 4) + slice * (kSliceBytes >> 4);
+    d.reg32_[1] = kNextOctet | uint32_t(gmma::LayoutType::B128) << 30;
+    return d.desc_;
+  }
+};
+
+template <class MmaAtom, size_t... I>
+CUTLASS_DEVICE void issue_mma(uint64_t a, uint64_t b, float* sums, cute::index_sequence<I...>) {
+  MmaAtom::fma(a, b, sums[I]...);
+}
+
+// sums[0 .. Width / 2) += A B.
+template <class C, int Width>
+CUTLASS_DEVICE void mma(uint64_t a, uint64_t b, float* sums) {
+  issue_mma<Atom<typename C::Element, Width, C::kMajorA, C::kMajorB>>(a, b, sums,
+                                                                      cute::make_index_sequence<Width / 2>{});
+}
+
+// A thread's share of a tile. sums[atom][4 * j + 2 * h + e] belongs to B's row 8 * j + 2 * (lane % 4) + e and to the
+// row 16 * warp + 8 * h + lane / 4 of the atom's panel of A. Narrower MMAs use the start of each array.
+template <class C, int Width = C::kWidth>
+struct Accumulators {
+  static constexpr int kCount = Width / 2;
+  float sums[C::kAtoms][kCount];
+
+  template <class F>
+  CUTLASS_DEVICE void for_each(F f) {
+#pragma unroll
+    for (int atom = 0; atom < C::kAtoms; ++atom) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) f(sums[atom][i], atom, i);
+    }
+  }
+
+  CUTLASS_DEVICE void clear() {
+    for_each([](float& sum, int, int) { sum = 0; });
+  }
+
+  // Keeps the compiler from moving register accesses across asynchronous MMAs.
+  CUTLASS_DEVICE void fence() {
+    for_each([](float& sum, int, int) { cute::warpgroup_fence_operand(sum); });
+  }
+};
+
+}  // namespace moe_gemm

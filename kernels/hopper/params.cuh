@@ -1,0 +1,63 @@
+// What the host passes to the Hopper kernel, and the choices that a Config makes.
+//
+// The kernel computes out[row, col] = sum over k of A[col, k] * B[row, k]. A takes the MMA's 64-row side and B its N
+// side, whose width each tile picks at run time. In a forward or dgrad GEMM, A is a group's weights and B its tokens.
+// In wgrad both are token matrices and k runs over the group's rows.
+#pragma once
+
+#include "plan.cuh"
+
+namespace moe_gemm {
+
+enum class Major { K, MN };                    // an operand's contiguous axis
+enum class Operand { None, A, B };             // names the one that is gathered, or multicast
+enum class Ragged { Rows, Depth };             // the axis along which groups differ
+enum class Gate { None, Split, Interleaved };  // gate and up rows come from two tensor maps, or alternate in one
+
+constexpr int kPanelRows = 64;   // a panel is what one MMA atom reads of A in one step
+constexpr int kLineBytes = 128;  // one swizzled line of shared memory
+constexpr int kPanelBytes = kPanelRows * kLineBytes;
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+// The bias of column c of part p (gate or up) lies at data[group * group_stride + p * part_stride + c * stride].
+struct Bias {
+  const uint16_t* data;
+  int64_t group_stride, part_stride, stride;
+};
+
+struct ActivationParams {
+  float alpha, limit, up_offset;
+  int interleaved;  // whether gate and up gradients alternate
+};
+
+struct GemmParams {
+  TensorMap a[2], b[2];  // the second holds the up rows, or the second part of a reduction in two parts
+  TensorMap out, saved[2];
+  Plan plan;
+  Matrix gathered;
+  const int* gather_index;  // for each row of the plan, its row in `gathered`
+  Matrix zeroed;            // if set, the result, whose rows in no group get zeros
+  Bias bias;
+  Reals input_scale, output_scale;  // by row: applied before and after the bias
+  ActivationParams activation;
+  Matrix preactivation, preactivation_grad, scaled_activation;  // for the backward epilogue
+  float* scale_grad;
+  uint64_t a_cache_hint, b_cache_hint;
+  int rows, cols, depth;  // the extents of B, of A and of the reduction
+  int col_tiles, band;
+  int steps, part_steps;
+  int accumulate, saves_preactivation;
+  int plan_is_old;  // the plan and A were complete before the previous kernel released this one
+  int release_late, lead;
+};
+
+// One block's tile. A negative group ends the kernel.
+struct alignas(16) Work {
+  int group, col, row, rows;
+  Span reduced;  // in wgrad, the rows to sum over
+};
+
+}  // namespace moe_gemm

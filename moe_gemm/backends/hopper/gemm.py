@@ -1,0 +1,39 @@
+"""Single GEMMs: a setup launch and a GEMM launch."""
+
+import torch
+
+from moe_gemm.backends.hopper import tiles
+from moe_gemm.backends.hopper.launch import Launcher, Rows
+from moe_gemm.backends.plan import new_plan, run_setup
+from moe_gemm.groups import Groups
+from moe_gemm.runtime.device import device_of
+
+
+def forward(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    groups: Groups,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    zero_gaps: bool,
+    num_sms: int | None,
+) -> torch.Tensor:
+    device, rows, (count, n, k) = device_of(x), x.shape[0], w.shape
+    sms = device.usable_sms(num_sms)
+    tile = tiles.for_gemm(rows, count, n, k, sms)
+    plan, spans = new_plan(x, count, tile.rows)
+    run_setup(device, groups, rows, plan)
+    Launcher(device, plan, sms).linear(tile, [Rows(x)], [w], out, bias=bias, zero_gaps=zero_gaps)
+    return spans
+
+
+def wgrad(
+    dy: torch.Tensor, x: torch.Tensor, groups: Groups, out: torch.Tensor, accumulate: bool, num_sms: int | None
+) -> torch.Tensor:
+    device, rows, count = device_of(x), x.shape[0], out.shape[0]
+    sms = device.usable_sms(num_sms)
+    tile = tiles.for_wgrad(rows, count, "None", sms)
+    plan, spans = new_plan(x, count, tile.rows)
+    run_setup(device, groups, rows, plan)
+    Launcher(device, plan, sms).reduce(tile, Rows(dy), Rows(x), out, accumulate)
+    return spans

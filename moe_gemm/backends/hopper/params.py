@@ -1,0 +1,90 @@
+"""Mirrors of the Hopper kernel's parameters, and the tensor maps that go into them."""
+
+import ctypes
+from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
+
+import torch
+
+from moe_gemm.backends.hopper.variant import PANEL_ROWS
+from moe_gemm.backends.structs import Matrix, Plan, Reals
+from moe_gemm.runtime.tensor_map import TensorMap, tensor_map
+
+# The L2 eviction policies of cute::TMA::CacheHintSm90.
+CACHE_HINTS = {"normal": 0x1000000000000000, "first": 0x12F0000000000000, "last": 0x14F0000000000000}
+
+
+class Bias(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("group_stride", c_int64), ("part_stride", c_int64), ("stride", c_int64))
+
+
+class ActivationParams(ctypes.Structure):
+    _fields_ = (("alpha", c_float), ("limit", c_float), ("up_offset", c_float), ("interleaved", c_int))
+
+
+class GemmParams(ctypes.Structure):
+    _fields_ = (
+        ("a", TensorMap * 2),
+        ("b", TensorMap * 2),
+        ("out", TensorMap),
+        ("saved", TensorMap * 2),
+        ("plan", Plan),
+        ("gathered", Matrix),
+        ("gather_index", c_void_p),
+        ("zeroed", Matrix),
+        ("bias", Bias),
+        ("input_scale", Reals),
+        ("output_scale", Reals),
+        ("activation", ActivationParams),
+        ("preactivation", Matrix),
+        ("preactivation_grad", Matrix),
+        ("scaled_activation", Matrix),
+        ("scale_grad", c_void_p),
+        ("a_cache_hint", c_uint64),
+        ("b_cache_hint", c_uint64),
+        ("rows", c_int),
+        ("cols", c_int),
+        ("depth", c_int),
+        ("col_tiles", c_int),
+        ("band", c_int),
+        ("steps", c_int),
+        ("part_steps", c_int),
+        ("accumulate", c_int),
+        ("saves_preactivation", c_int),
+        ("plan_is_old", c_int),
+        ("release_late", c_int),
+        ("lead", c_int),
+        ("", c_int * 2),  # tensor maps align the struct to 64 bytes
+    )
+
+
+def _stride(tensor: torch.Tensor, axis: int) -> int:
+    """An axis of size one may have any stride, but TMA wants an aligned one."""
+    return tensor.stride(axis) if tensor.shape[axis] > 1 else tensor.shape[-1]
+
+
+def _map(tensor: torch.Tensor, sizes: tuple[int, int], outer_stride: int, box_rows: int, shift: int = 0) -> TensorMap:
+    item_bytes, stride = tensor.element_size(), _stride(tensor, -2)
+    base = tensor.data_ptr() - shift * stride * item_bytes
+    return tensor_map(
+        tensor.get_device(), base, item_bytes, (tensor.shape[-1], *sizes), (stride, outer_stride), box_rows
+    )
+
+
+def stacked_map(matrices: torch.Tensor, box_rows: int = PANEL_ROWS) -> TensorMap:
+    """A row-major matrix per group."""
+    return _map(matrices, (matrices.shape[1], matrices.shape[0]), _stride(matrices, 0), box_rows)
+
+
+def rows_map(matrix: torch.Tensor, box_rows: int) -> TensorMap:
+    """Rows that a tile may read past its group's end."""
+    return _map(matrix, (matrix.shape[0], 1), _stride(matrix, 0), box_rows)
+
+
+def reduced_rows_map(matrix: torch.Tensor) -> TensorMap:
+    """Rows that wgrad sums over, addressed as (row within the group, the group's first row); see TmaLoad."""
+    return _map(matrix, (matrix.shape[0], matrix.shape[0]), _stride(matrix, 0), PANEL_ROWS)
+
+
+def ragged_store_map(matrix: torch.Tensor, box_rows: int) -> TensorMap:
+    """Rows whose stores can stop at any row; see TileStore."""
+    return _map(matrix, (box_rows, matrix.shape[0] + 1), _stride(matrix, 0), box_rows, shift=box_rows)
