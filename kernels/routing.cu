@@ -1,0 +1,103 @@
+// The routing kernels: sort the T * k slots by expert, stably, and write the Plan in the same launch.
+//
+// Each block takes a run of slots. With more than one block, count_slots runs first, so that no block waits for
+// another.
+#include "plan_writer.cuh"
+
+namespace moe_gemm {
+
+struct RoutingParams {
+  Integers ids;  // [T * k]
+  Reals weights;
+  Plan plan;
+  int* block_counts;   // [blocks, E]
+  int* row_tokens;     // for each row, its token
+  int* slot_rows;      // for each slot, its row, or -1 if it is skipped
+  float* row_weights;  // optional
+  int slots, slots_per_block, top_k;
+};
+
+__device__ inline int first_slot(const RoutingParams& p) { return blockIdx.x * p.slots_per_block; }
+
+__device__ inline int slot_count(const RoutingParams& p) { return min(p.slots_per_block, p.slots - first_slot(p)); }
+
+// The expert of the block's slot i, or -1.
+__device__ inline int expert_of(const RoutingParams& p, int i) {
+  const int64_t id = i < slot_count(p) ? p.ids[first_slot(p) + i] : -1;
+  return id >= 0 && id < p.plan.groups ? int(id) : -1;
+}
+
+// Counts the block's slots by expert. Returns the expert of this thread's first slot.
+__device__ inline int count_own_slots(const RoutingParams& p, int* counts) {
+  const int first = expert_of(p, threadIdx.x);
+  for (int e = threadIdx.x; e < p.plan.groups; e += kPlanThreads) counts[e] = 0;
+  __syncthreads();
+  if (first >= 0) atomicAdd(counts + first, 1);
+#pragma unroll 4
+  for (int i = threadIdx.x + kPlanThreads; i < slot_count(p); i += kPlanThreads)
+    if (const int expert = expert_of(p, i); expert >= 0) atomicAdd(counts + expert, 1);
+  __syncthreads();
+  return first;
+}
+
+extern "C" __global__ void __launch_bounds__(kPlanThreads) count_slots(const __grid_constant__ RoutingParams p) {
+  extern __shared__ int counts[];
+  release_next_kernel();
+  wait_for_previous_kernel();
+  count_own_slots(p, counts);
+  for (int e = threadIdx.x; e < p.plan.groups; e += kPlanThreads)
+    p.block_counts[blockIdx.x * p.plan.groups + e] = counts[e];
+}
+
+// Turns counts into the row at which each expert's slots of this block begin.
+__device__ inline void find_first_rows(const RoutingParams& p, int* cursors) {
+  RunningScan<Sum> starts;
+  PlanWriter writer(p.plan);
+  for (int first = 0; first < p.plan.groups; first += kPlanThreads) {
+    const int e = first + threadIdx.x;
+    int rows = 0, earlier = 0;
+    if (e < p.plan.groups && gridDim.x == 1) {
+      rows = cursors[e];
+    } else if (e < p.plan.groups) {
+#pragma unroll 16
+      for (int block = 0; block < gridDim.x; ++block) {
+        const int count = p.block_counts[block * p.plan.groups + e];
+        rows += count;
+        earlier += block < blockIdx.x ? count : 0;
+      }
+    }
+    const int start = starts.next(rows);
+    if (e < p.plan.groups) cursors[e] = start + earlier;
+    if (blockIdx.x == gridDim.x - 1) writer.add(e, {start, rows});
+  }
+  if (blockIdx.x == gridDim.x - 1) writer.finish(starts.total);
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(kPlanThreads) sort_slots(const __grid_constant__ RoutingParams p) {
+  extern __shared__ int cursors[];
+  release_next_kernel();
+  wait_for_previous_kernel();
+  int expert = gridDim.x == 1 ? count_own_slots(p, cursors) : expert_of(p, threadIdx.x);
+  find_first_rows(p, cursors);
+  for (int first = 0; first < slot_count(p); first += kPlanThreads) {
+    const int i = first + threadIdx.x, next_expert = expert_of(p, i + kPlanThreads), slot = first_slot(p) + i;
+    const unsigned peers = __match_any_sync(kWholeWarp, expert);
+    const int rank = __popc(peers & ((1u << lane_index()) - 1));
+    int row = 0;
+    // The warps take turns, which keeps the order stable.
+    for (int warp = 0; warp < kPlanThreads / 32 && first + 32 * warp < slot_count(p); ++warp) {
+      if (warp == threadIdx.x / 32 && expert >= 0 && rank == 0) row = atomicAdd(cursors + expert, __popc(peers));
+      __syncthreads();
+    }
+    row = __shfl_sync(kWholeWarp, row, __ffs(peers) - 1) + rank;
+    if (i < slot_count(p)) p.slot_rows[slot] = expert >= 0 ? row : -1;
+    if (expert >= 0) {
+      p.row_tokens[row] = slot / p.top_k;
+      if (p.row_weights) p.row_weights[row] = p.weights.at<ELEMENT>(slot);
+    }
+    expert = next_expert;
+  }
+}
+
+}  // namespace moe_gemm

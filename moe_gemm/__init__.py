@@ -1,0 +1,27 @@
+"""Mixture-of-experts layers for PyTorch that run inside CUDA graphs."""
+
+from moe_gemm import graphs
+from moe_gemm.activation import Activation
+from moe_gemm.backends.choice import use_backend
+from moe_gemm.groups import Groups
+from moe_gemm.nn import MoEExperts, MoELayer, Router, Routing
+from moe_gemm.ops.experts import grouped_experts, moe_experts
+from moe_gemm.ops.gemm import grouped_gemm, grouped_gemm_dgrad, grouped_gemm_wgrad
+from moe_gemm.runtime.device_errors import check_errors
+
+__all__ = [
+    "Activation",
+    "Groups",
+    "MoEExperts",
+    "MoELayer",
+    "Router",
+    "Routing",
+    "check_errors",
+    "graphs",
+    "grouped_experts",
+    "grouped_gemm",
+    "grouped_gemm_dgrad",
+    "grouped_gemm_wgrad",
+    "moe_experts",
+    "use_backend",
+]

@@ -1,0 +1,1 @@
+"""The public functions: argument checks, `torch.library` ops and their gradients."""

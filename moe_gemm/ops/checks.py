@@ -1,0 +1,138 @@
+"""Argument checks that the ops share. All but `check_no_overlap` can be traced by `torch.compile`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from moe_gemm.groups import MAX_EXTENT, MAX_GROUPS, Form, Groups
+
+Tensor = torch.Tensor
+_NARROW = (torch.bfloat16, torch.float16)
+_WIDE = (torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+
+
+def autocast(name: str, tensor: Tensor) -> Tensor:
+    """Casts an operand as autocast casts those of `linear`."""
+    check_is_tensor(name, tensor)
+    kind = tensor.device.type
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and tensor.dtype in (*_NARROW, torch.float32):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def check_compute_dtype(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _NARROW and (tensor.is_cuda or tensor.dtype not in _WIDE):
+        needed = "bfloat16 or float16 on a GPU; cast it or use autocast" if tensor.is_cuda else "floating point"
+        raise TypeError(f"{name} is {tensor.dtype}; it must be {needed}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    layout: str,
+    shape: Sequence[int | None],
+    like: Tensor,
+    dtypes: Sequence[torch.dtype] | None = None,
+) -> None:
+    """Checks for `like`'s device, for its dtype or one of `dtypes`, and for a shape in which None matches any size.
+
+    `layout` names the axes, as in "[G, N, K]".
+    """
+    check_is_tensor(name, tensor)
+    if tensor.device != like.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but the rows are on {like.device}; move it with {name}.to('{like.device}')"
+        )
+    allowed = dtypes or (like.dtype,)
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} is {tensor.dtype}; it must be {' or '.join(dict.fromkeys(map(str, allowed)))}")
+    matches = tensor.ndim == len(shape)
+    for size, needed in zip(tensor.shape, shape, strict=False):
+        matches = matches and (needed is None or size == needed)
+        if size > MAX_EXTENT:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; no axis may be longer than {MAX_EXTENT}")
+    if not matches:
+        known = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}, here [{known}]")
+
+
+def check_group_count(name: str, count: int) -> None:
+    if not 1 <= count <= MAX_GROUPS:
+        raise ValueError(f"{name} has {count} groups; it must have from 1 to {MAX_GROUPS}")
+
+
+def check_num_sms(num_sms: int | None) -> None:
+    if num_sms is None:
+        return
+    if isinstance(num_sms, bool) or not isinstance(num_sms, int):
+        raise TypeError(f"num_sms is {num_sms!r}; it must be an int or None")
+    if num_sms < 1:
+        raise ValueError(f"num_sms is {num_sms}; it must be at least 1")
+
+
+def checked_groups(m_sizes: Tensor | Groups, count: int | None, name: str, rows: Tensor) -> Groups:
+    """`m_sizes` as a `Groups` that suits `rows`, the operand called `name`: [M, any], or [G, capacity, any]."""
+    if not isinstance(m_sizes, Tensor | Groups):
+        raise TypeError(f"m_sizes is a {type(m_sizes).__name__}; it must be a tensor on {rows.device} or a Groups")
+    groups = m_sizes if isinstance(m_sizes, Groups) else Groups(int(Form.SIZES), m_sizes)
+    check_tensor("m_sizes", groups.values, "[G]", (count,), rows, INDEX_DTYPES)
+    count = groups.values.shape[0]
+    check_group_count("m_sizes", count)
+    if groups.form == Form.SPANS:
+        check_is_tensor("starts", groups.starts)
+    if groups.starts is not None:
+        check_tensor("starts", groups.starts, "[G]", (count,), rows, INDEX_DTYPES)
+    if groups.form == Form.PADDED and rows.ndim == 3:
+        check_tensor(name, rows, "[G, capacity, columns]", (count, groups.capacity, None), rows)
+        if count * groups.capacity > MAX_EXTENT:
+            raise ValueError(f"{name} has {count * groups.capacity} rows in all; the limit is {MAX_EXTENT}")
+        return groups
+    check_tensor(name, rows, "[M, columns]", (None, None), rows)
+    if count * groups.capacity > rows.shape[0]:
+        raise ValueError(f"{name} has {rows.shape[0]} rows, fewer than {count} groups of capacity {groups.capacity}")
+    return groups
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def check_out(out: Tensor, *inputs: Tensor | None) -> None:
+    if needs_grad(out, *inputs):
+        raise ValueError("out is given, but it or an input requires a gradient; drop out= or use torch.no_grad()")
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if size > 1 and stride == 0 and out.numel():
+            raise ValueError(
+                f"out has strides {out.stride()}, so its elements share memory; pass a tensor that is not expanded"
+            )
+
+
+def _last_byte(tensor: Tensor, axes: slice) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape[axes], tensor.stride()[axes], strict=True))
+    return (reach + 1) * tensor.element_size() - 1
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    if a.data_ptr() > b.data_ptr():
+        a, b = b, a
+    distance = b.data_ptr() - a.data_ptr()
+    if a.numel() == 0 or b.numel() == 0 or distance > _last_byte(a, slice(None)):
+        return False
+    # Different columns of one buffer interleave without meeting.
+    pitch = a.stride(0) * a.element_size() if a.ndim and b.ndim else 0
+    if pitch and pitch == b.stride(0) * b.element_size():
+        row = slice(1, None)
+        return not _last_byte(a, row) < distance % pitch < pitch - _last_byte(b, row)
+    return True
+
+
+def check_no_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+    for name, tensor in inputs.items():
+        if tensor is not None and _overlap(out, tensor):
+            raise ValueError(f"out overlaps {name} in memory; it needs a buffer of its own")

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+import moe_gemm
+
+ON_GPU = pytest.mark.gpu
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"gpu", "hopper"} & set(item.fixturenames):
+            item.add_marker(ON_GPU)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_check_errors():
+    torch.manual_seed(0)
+    yield
+    moe_gemm.check_errors()
+
+
+def _forced(name):
+    if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    with moe_gemm.use_backend(name):
+        yield name
+
+
+@pytest.fixture(params=["reference", pytest.param("hopper", marks=ON_GPU), pytest.param("portable", marks=ON_GPU)])
+def backend(request):
+    yield from _forced(request.param)
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cpu") if backend == "reference" else torch.device("cuda", 0)
+
+
+@pytest.fixture
+def gpu():
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def hopper(gpu):
+    """A device on which the hopper back end is forced."""
+    for _ in _forced("hopper"):
+        yield gpu
