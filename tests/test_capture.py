@@ -15,11 +15,6 @@ from support import assert_rows_close, experts_float64, no_sync, poison_allocato
 EXPERTS, HIDDEN, WIDTH, TOP_K = 8, 128, 64, 2
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def where(request):
     """For functions that use no back end."""

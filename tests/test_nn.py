@@ -10,11 +10,6 @@ from support import assert_rows_close, experts_float64
 EXPERTS, HIDDEN, WIDTH, TOP_K = 8, 128, 64, 2
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def random(*shape, device="cpu"):
     return (torch.randn(shape) * shape[-1] ** -0.5).to(device, torch.bfloat16)
 

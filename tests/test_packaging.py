@@ -32,8 +32,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     for folder in (*FOLDERS, "examples", "tests"):
         shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, project)
+    for path in (ROOT / "pyproject.toml", *ROOT.glob("*.md")):
+        shutil.copy(path, project)
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check")
     python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, project)
     python("-m", "pip", "install", *offline, "--no-compile", "--target", site, *tmp_path.glob("*.whl"))

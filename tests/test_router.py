@@ -31,7 +31,6 @@ every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def where(request):
     """The router has one kernel for every GPU back end."""
-    torch.manual_seed(0)
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
 
 

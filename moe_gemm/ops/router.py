@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from moe_gemm.backends.router import LOGIT_TYPES, MAX_EXPERTS, Selection, empty_routing, route_on_cpu, route_on_gpu
+from moe_gemm.ops.library import define
 from moe_gemm.runtime.device_errors import raise_recorded
 
 SCORES = ("softmax", "sigmoid")
@@ -97,6 +98,8 @@ def route(
     """
     if logits.ndim != 2 or logits.shape[1] != rule.num_experts:
         raise ValueError(f"logits has shape {list(logits.shape)}; it must be [tokens, {rule.num_experts}]")
+    if not (logits.is_cuda or logits.is_cpu or logits.is_meta):
+        raise ValueError(f"logits is on {logits.device}; moe_gemm runs on cuda and cpu")
     if logits.dtype not in LOGIT_TYPES and (logits.dtype != torch.float64 or logits.is_cuda):
         raise TypeError(f"logits is {logits.dtype}; it must be bfloat16, float16, float32 or, on the CPU, float64")
     if selection_bias is not None:
@@ -107,21 +110,15 @@ def route(
         if token_mask.dtype != torch.bool:
             raise TypeError(f"token_mask is {token_mask.dtype}; it must be torch.bool")
         _check_companion("token_mask", token_mask, logits.shape[0], logits)
-    weights, ids = torch.ops.moe_gemm.route.default(
-        logits, selection_bias, token_mask, *rule.selection(selection_bias is not None)
-    )
+    weights, ids = _route(logits, selection_bias, token_mask, *rule.selection(selection_bias is not None))
     return ids, weights
 
 
-def _on_cpu(
+def _run(
     logits: torch.Tensor, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None, *rule: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return route_on_cpu(logits, selection_bias, token_mask, Selection(*rule))
-
-
-def _on_gpu(
-    logits: torch.Tensor, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None, *rule: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
+    if not logits.is_cuda:
+        return route_on_cpu(logits, selection_bias, token_mask, Selection(*rule))
     raise_recorded(logits.get_device())
     return route_on_gpu(logits, selection_bias, token_mask, Selection(*rule))
 
@@ -157,14 +154,12 @@ def _backward(ctx: Any, grad_weights: torch.Tensor, _: torch.Tensor | None) -> t
     return grad_logits.to(given_logits.dtype), None, None, *(None for _ in rule)
 
 
-_library = torch.library.Library("moe_gemm", "FRAGMENT")
 # The weights come first, as in torch.topk: opcheck cannot differentiate an op whose first result is an integer.
-_library.define(
+_route = define(
     "route(Tensor logits, Tensor? selection_bias, Tensor? token_mask, int top_k, bool sigmoid, bool rank_by_score, "
     "bool normalize_chosen, float scale, int groups, int top_groups, bool sum_top_two) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    _run,
+    _fake,
+    save=_save,
+    backward=_backward,
 )
-_library.impl("route", _on_cpu, "CPU")
-_library.impl("route", _on_gpu, "CUDA")
-torch.library.register_fake("moe_gemm::route", _fake, lib=_library)
-torch.library.register_autograd("moe_gemm::route", _backward, setup_context=_save, lib=_library)
