@@ -1,6 +1,6 @@
 """Mixture-of-experts layers for PyTorch that run inside CUDA graphs."""
 
-from moe_gemm import graphs
+from moe_gemm import graphs, integrations
 from moe_gemm.activation import Activation
 from moe_gemm.backends.choice import use_backend
 from moe_gemm.groups import Groups
@@ -22,6 +22,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_dgrad",
     "grouped_gemm_wgrad",
+    "integrations",
     "moe_experts",
     "use_backend",
 ]
