@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 .PHONY: demo test lint format device
 
 demo: device
-	$(BIN)/python examples/inference.py
+	$(BIN)/python examples/generate.py $(DEMO_ARGS)
 
 test: device
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
