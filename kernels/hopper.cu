@@ -30,10 +30,10 @@ struct Config {
   static constexpr int kWidthStep = WIDTH_STEP;  // a tile's MMA width is a multiple of this
   static constexpr int kBoxRows = BOX_ROWS;      // of a K-major B
   static constexpr int kStages = STAGES;
-  static constexpr int kStoreBuffers = STORE_BUFFERS, kStoreLines = STORE_LINES;
-  static constexpr int kBlocksPerSm = BLOCKS_PER_SM;
+  static constexpr int kStoreLines = STORE_LINES;  // of each staging buffer
 
   static constexpr int kDepth = kLineBytes / sizeof(Element);  // k per step
+  static constexpr int kStoreBuffers = 2;
   static constexpr int kPanels = kConsumers * kAtoms;
   static constexpr int kTileCols = (kGate == Gate::Split ? kConsumers : kPanels) * kPanelRows;
   static constexpr int kCluster = kMulticast == Operand::None ? 1 : 2;
@@ -103,7 +103,7 @@ CUTLASS_DEVICE void prepare(const GemmParams& p, Shared<C>& s) {
 template <class C>
 CUTLASS_DEVICE void leave() {
   __syncwarp();
-  if (C::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if (C::kCluster > 1) cute::cluster_sync();
 }
 
 // The attribute takes a literal, and a plain launch needs none.
@@ -113,13 +113,13 @@ CUTLASS_DEVICE void leave() {
 #define CLUSTER_DIMS
 #endif
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm) CLUSTER_DIMS
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) CLUSTER_DIMS
     hopper_gemm(const __grid_constant__ GemmParams p) {
   extern __shared__ __align__(1024) char memory[];
   auto& s = *reinterpret_cast<Shared<Config>*>(memory);
   prepare(p, s);
   // Three warpgroups start with 168 registers a thread, which a full tile's epilogue exceeds.
-  constexpr bool kMovesRegisters = Config::kConsumers == 2 && Config::kBlocksPerSm == 1;
+  constexpr bool kMovesRegisters = Config::kConsumers == 2;
   constexpr int kProducerRegisters = Config::kGathered == Operand::None ? 40 : 56;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp < 4) {

@@ -22,13 +22,26 @@ struct Config {
 };
 
 constexpr auto kPlain = cutlass::ComplexTransform::kNone;
-using Grouped = gemm::kernel::DefaultGemmGrouped<
+using Stock = gemm::kernel::DefaultGemmGrouped<
     Config::Element, Config::LayoutA, kPlain, Config::kAlignment, Config::Element, Config::LayoutB, kPlain,
     Config::kAlignment, Config::Output, cutlass::layout::RowMajor, float, cutlass::arch::OpClassTensorOp,
     cutlass::arch::Sm80, Config::Tile, Config::WarpTile, gemm::GemmShape<16, 8, 16>,
     cutlass::epilogue::thread::LinearCombination<Config::Output, Config::kOutputAlignment, float, float>,
     gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, Config::kStages,
     gemm::kernel::GroupScheduleMode::kDeviceOnly>::GemmKernel;
+
+// Given k = 0, the stock main loop computes nothing but still prefetches tiles, which lie out of bounds.
+struct GuardedMma : Stock::Mma {
+  using Stock::Mma::Mma;
+
+  template <class... Arguments>
+  CUTLASS_DEVICE void operator()(int steps, Arguments&... arguments) {
+    if (steps > 0) Stock::Mma::operator()(steps, arguments...);
+  }
+};
+
+using Grouped =
+    gemm::kernel::GemmGrouped<GuardedMma, Stock::Epilogue, Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode>;
 
 static_assert(Grouped::kThreadCount == 128);
 static_assert(sizeof(Grouped::SharedStorage) <= SHARED_BYTES);

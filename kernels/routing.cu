@@ -3,6 +3,7 @@
 // Each block takes a run of slots. With more than one block, count_slots runs first, so that no block waits for
 // another.
 #include "plan_writer.cuh"
+#include "weight_prefetch.cuh"
 
 namespace moe_gemm {
 
@@ -10,21 +11,25 @@ struct RoutingParams {
   Integers ids;  // [T * k]
   Reals weights;
   Plan plan;
+  WeightPrefetch prefetch;
   int* block_counts;   // [blocks, E]
   int* row_tokens;     // for each row, its token
   int* slot_rows;      // for each slot, its row, or -1 if it is skipped
   float* row_weights;  // optional
-  int slots, slots_per_block, top_k;
+  int slots, blocks, slots_per_block, top_k;
 };
 
 __device__ inline int first_slot(const RoutingParams& p) { return blockIdx.x * p.slots_per_block; }
 
 __device__ inline int slot_count(const RoutingParams& p) { return min(p.slots_per_block, p.slots - first_slot(p)); }
 
+__device__ inline int checked_expert(const RoutingParams& p, int64_t id) {
+  return id >= 0 && id < p.plan.groups ? int(id) : -1;
+}
+
 // The expert of the block's slot i, or -1.
 __device__ inline int expert_of(const RoutingParams& p, int i) {
-  const int64_t id = i < slot_count(p) ? p.ids[first_slot(p) + i] : -1;
-  return id >= 0 && id < p.plan.groups ? int(id) : -1;
+  return i < slot_count(p) ? checked_expert(p, p.ids[first_slot(p) + i]) : -1;
 }
 
 // Counts the block's slots by expert. Returns the expert of this thread's first slot.
@@ -56,11 +61,11 @@ __device__ inline void find_first_rows(const RoutingParams& p, int* cursors) {
   for (int first = 0; first < p.plan.groups; first += kPlanThreads) {
     const int e = first + threadIdx.x;
     int rows = 0, earlier = 0;
-    if (e < p.plan.groups && gridDim.x == 1) {
+    if (e < p.plan.groups && p.blocks == 1) {
       rows = cursors[e];
     } else if (e < p.plan.groups) {
 #pragma unroll 16
-      for (int block = 0; block < gridDim.x; ++block) {
+      for (int block = 0; block < p.blocks; ++block) {
         const int count = p.block_counts[block * p.plan.groups + e];
         rows += count;
         earlier += block < blockIdx.x ? count : 0;
@@ -68,9 +73,9 @@ __device__ inline void find_first_rows(const RoutingParams& p, int* cursors) {
     }
     const int start = starts.next(rows);
     if (e < p.plan.groups) cursors[e] = start + earlier;
-    if (blockIdx.x == gridDim.x - 1) writer.add(e, {start, rows});
+    if (blockIdx.x == p.blocks - 1) writer.add(e, {start, rows});
   }
-  if (blockIdx.x == gridDim.x - 1) writer.finish(starts.total);
+  if (blockIdx.x == p.blocks - 1) writer.finish(starts.total);
   __syncthreads();
 }
 
@@ -78,7 +83,12 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads) sort_slots(const __gr
   extern __shared__ int cursors[];
   release_next_kernel();
   wait_for_previous_kernel();
-  int expert = gridDim.x == 1 ? count_own_slots(p, cursors) : expert_of(p, threadIdx.x);
+  if (p.prefetch.is_my_job()) {
+    const int expert = threadIdx.x < p.slots ? checked_expert(p, p.ids[threadIdx.x]) : -1;
+    if (expert >= 0) p.prefetch.fetch(expert);
+    return;
+  }
+  int expert = p.blocks == 1 ? count_own_slots(p, cursors) : expert_of(p, threadIdx.x);
   find_first_rows(p, cursors);
   for (int first = 0; first < slot_count(p); first += kPlanThreads) {
     const int i = first + threadIdx.x, next_expert = expert_of(p, i + kPlanThreads), slot = first_slot(p) + i;

@@ -1,7 +1,8 @@
 // The setup kernel: turns the caller's group description into a Plan and, for CUTLASS's stock grouped kernel, into
-// its problem-size and argument arrays. Bad sizes are clamped into disjoint ranges and reported. One block.
+// its problem-size and argument arrays. Bad sizes are clamped into disjoint ranges and reported.
 #include "plan_writer.cuh"
 #include "portable_arguments.cuh"
+#include "weight_prefetch.cuh"
 
 namespace moe_gemm {
 
@@ -11,6 +12,7 @@ struct SetupParams {
   Integers values, starts;
   Plan plan;
   PortableRequest portable;
+  WeightPrefetch prefetch;
   ErrorRecord* errors;
   Form form;
   int rows, capacity;
@@ -82,9 +84,14 @@ __device__ __noinline__ void report(const SetupParams& p, int group, bool bad, i
   p.errors->pending = 1;
 }
 
-extern "C" __global__ void __launch_bounds__(kPlanThreads) setup_groups(const __grid_constant__ SetupParams p) {
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) setup_groups(const __grid_constant__ SetupParams p) {
   release_next_kernel();
   wait_for_previous_kernel();
+  if (p.prefetch.is_my_job()) {
+    for (int g = threadIdx.x; g < p.plan.groups; g += kPlanThreads)
+      if (p.values[g] > (p.form == Form::kOffsets && g ? p.values[g - 1] : 0)) p.prefetch.fetch(g);
+    return;
+  }
   GroupReader reader(p);
   PlanWriter writer(p.plan);
   RunningScan<Sum> covered;

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import moe_gemm
+from moe_gemm.backends.hopper import tiles
 
 ON_GPU = pytest.mark.gpu
 
@@ -48,3 +49,10 @@ def hopper(gpu):
     """A device on which the hopper back end is forced."""
     for _ in _forced("hopper"):
         yield gpu
+
+
+@pytest.fixture
+def _large_tiles(monkeypatch):
+    """Tests are too small to fill a GPU, and would all get the smallest tile. This lets their rows decide alone."""
+    choose = tiles._size
+    monkeypatch.setattr(tiles, "_size", lambda rows, groups, cols, sms: choose(rows, groups, 2**20, sms))

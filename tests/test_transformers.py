@@ -120,7 +120,8 @@ def test_experts_match_eager_on_what_the_model_gives_them(kind, place):
         model(torch.randint(VOCABULARY, (2, 9), device=place), use_cache=False)
         [(inputs, y)] = calls
         with no_sync():
-            assert torch.equal(experts(*inputs), y)
+            again = experts(*inputs)
+        assert torch.equal(again, y)
         assert_rows_close(y, run_eager(reference, *inputs), roundings=4)
 
 

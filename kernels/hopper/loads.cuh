@@ -3,14 +3,13 @@
 // A K-major operand has a 128-byte line per row. An MN-major one has panels of 64 rows, with a line per k.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "hopper/pipeline.cuh"
 
 namespace moe_gemm {
 
-constexpr int kGatherThreads = 64;
+constexpr int kGatherThreads = 64, kGatherLines = kGatherThreads / 8;
 
 // One thread copies boxes by TMA. The blocks of a cluster take turns with the boxes of a multicast operand.
 template <class C, Operand Side>
@@ -28,6 +27,8 @@ class TmaLoad {
 
   __device__ TmaLoad(const GemmParams& p, const Work& work) : p(p), work(work) {}
 
+  __device__ void prepare(int) const {}
+
   __device__ void issue(char* stage, Barrier& full, int step) const {
     const int boxes = kIsA ? C::kPanels : div_up(work.rows, kBoxRows);
     full.arrive_and_expect_tx(boxes * kBoxRows * kLineBytes);
@@ -42,7 +43,8 @@ class TmaLoad {
       k -= p.part_steps * C::kDepth;
     }
     auto* barrier = reinterpret_cast<uint64_t*>(&full);
-    const uint64_t hint = kIsA ? p.a_cache_hint : p.b_cache_hint;
+    using Hint = cute::TMA::CacheHintSm90;
+    const uint64_t hint = uint64_t(kIsA && p.evicts_a ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 #pragma unroll 1
     for (int box = kMulticast ? cluster_rank<C>() : 0; box < boxes; box += kMulticast ? 2 : 1) {
       const TensorMap* map = (kIsA ? p.a : p.b) + (kSplitGate ? box % 2 : part);
@@ -58,15 +60,30 @@ class TmaLoad {
   }
 };
 
-// TMA cannot gather, so two warps copy 16 bytes per thread: eight threads a line, eight lines at a time.
-struct GatherLane {
-  int line = threadIdx.x % kGatherThreads / 8, chunk = threadIdx.x % 8;
+// TMA cannot gather, so threads copy 16 bytes each: eight threads a line, and kGatherLines lines a pass.
+//
+// Copies queue behind the MMAs' traffic in shared memory, and hold their address registers meanwhile. So each pass has
+// a register of its own, which prepare() fills before the stage is free.
+template <int Passes>
+struct Gather {
+  static constexpr bool kByWarps = true;
+  const int line = threadIdx.x % kGatherThreads / 8, chunk = threadIdx.x % 8;
+  const char* sources[Passes];
 
-  // Fills this thread's chunk of the line `8 * octet + line`, with zeros unless `valid`.
-  __device__ void copy(char* lines, int octet, const char* source, bool valid) const {
-    char* target = lines + (8 * octet + line) * kLineBytes + (chunk ^ line) * 16;
-    cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(source),
-                                                       *reinterpret_cast<uint4*>(target), valid);
+  __device__ void set_source(int pass, const char* source) {
+    sources[pass] = source;
+    asm volatile("" : "+l"(sources[pass]));
+  }
+
+  __device__ uint32_t first_target(char* stage) const {
+    return cute::cast_smem_ptr_to_uint(stage) + line * kLineBytes + (chunk ^ line % 8) * 16;
+  }
+
+  // Writes zeros, and reads nothing, unless `valid`.
+  __device__ void copy(uint32_t first, int pass, int panel, bool valid) const {
+    const uint32_t target = first + panel * kPanelBytes + pass * kGatherLines * kLineBytes;
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
+                 "l"(sources[pass] + panel * kLineBytes), "r"(valid ? 16 : 0));
   }
 
   __device__ static void arrive_when_done(Barrier& full) {
@@ -76,72 +93,97 @@ struct GatherLane {
 
 // Gathers the tokens of a tile. Lines past its rows keep old data, which reaches only results that are dropped.
 template <class C>
-class GatherRows : GatherLane {
-  const GemmParams& p;
-  const int rows;
-  uint32_t index[C::kWidth / 8];
+class GatherRows : public Gather<C::kWidth / kGatherLines> {
+  static constexpr int kPasses = C::kWidth / kGatherLines, kChunkItems = 16 / sizeof(typename C::Element);
+  const int rows, depth;  // what lies at or after this thread's first line and chunk
 
  public:
   static constexpr Operand kSide = Operand::B;
-  static constexpr bool kByWarps = true;
 
-  __device__ GatherRows(const GemmParams& p, const Work& work) : p(p), rows(work.rows - line) {
+  __device__ GatherRows(const GemmParams& p, const Work& work)
+      : rows(work.rows - this->line), depth(p.depth - this->chunk * kChunkItems) {
+    int index[kPasses];
 #pragma unroll
-    for (int i = 0; i < C::kWidth / 8; ++i) index[i] = 8 * i < rows ? p.gather_index[work.row + line + 8 * i] : 0;
+    for (int i = 0; i < kPasses; ++i)
+      index[i] = kGatherLines * i < rows ? p.gather_index[work.row + this->line + kGatherLines * i] : 0;
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) this->sources[i] = p.gathered.at<char>(index[i], this->chunk * 16 - kLineBytes);
+  }
+
+  __device__ void prepare(int) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) this->set_source(i, this->sources[i] + kLineBytes);
   }
 
   __device__ void issue(char* stage, Barrier& full, int step) const {
-    constexpr int kChunkItems = 16 / sizeof(typename C::Element);
-    const int k = step * C::kDepth + chunk * kChunkItems;
-    const bool valid = k < p.depth;
-    const char* column = reinterpret_cast<const char*>(p.gathered.at<typename C::Element>(0, valid ? k : 0));
+    const uint32_t target = this->first_target(stage);
 #pragma unroll
-    for (int i = 0; i < C::kWidth / 8; ++i)
-      if (8 * i < rows) copy(stage, i, column + uint64_t(index[i]) * uint32_t(p.gathered.row_bytes), valid);
-    arrive_when_done(full);
+    for (int i = 0; i < kPasses; ++i)
+      if (kGatherLines * i < rows) this->copy(target, i, 0, step * C::kDepth < depth);
+    this->arrive_when_done(full);
   }
 };
 
-// Gathers the rows that wgrad sums over. They change with every step, so their indices are read one step ahead.
+// Gathers the rows that wgrad sums over, which change with every step. A load of their indices returns only after the
+// copies issued before it, so they are read several steps ahead.
 template <class C, Operand Side>
-class GatherDepth : GatherLane {
+class GatherDepth : public Gather<C::kDepth / kGatherLines> {
+  static constexpr int kPasses = C::kDepth / kGatherLines, kAhead = 4;
   static constexpr int kPanels = Side == Operand::A ? C::kPanels : C::kWidth / kPanelRows;
   const GemmParams& p;
   const Work& work;
-  int next[2];  // of the lines `lane` and `32 + lane`; negative before the group's first row
+  const int col, cols;                  // this thread's first column, and the end of the operand's
+  int held[kAhead] = {}, next[kAhead];  // by step; lane l has the warp's line l % 4 of pass l / 4
 
-  __device__ void read_indices(int step) {
+  __device__ void read_indices(int first_step) {
+    const int line = lane_index() / 4 * kGatherLines + this->line / 4 * 4 + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = first_reduced_row<C>(work) + step * C::kDepth + 32 * i + lane_index();
-      next[i] = row >= 0 && row < work.reduced.rows ? p.gather_index[work.reduced.start + row] : -1;
+    for (int i = 0; i < kAhead; ++i) {
+      const int row = first_reduced_row<C>(work) + (first_step + i) * C::kDepth + line;
+      next[i] = unsigned(row) < work.reduced.rows ? p.gather_index[work.reduced.start + row] : 0;
     }
   }
 
  public:
   static constexpr Operand kSide = Side;
-  static constexpr bool kByWarps = true;
 
-  __device__ GatherDepth(const GemmParams& p, const Work& work) : p(p), work(work) { read_indices(0); }
+  __device__ GatherDepth(const GemmParams& p, const Work& work)
+      : p(p),
+        work(work),
+        col((Side == Operand::A ? work.col : work.row) + this->chunk * 8),
+        cols(Side == Operand::A ? p.cols : work.row + work.rows) {
+    read_indices(0);
+  }
 
-  __device__ void issue(char* stage, Barrier& full, int step) {
-    const int held[2] = {next[0], next[1]};
-    read_indices(step + 1);
-    const int col = (Side == Operand::A ? work.col : work.row) + chunk * 8;
-    const int cols = Side == Operand::A ? p.cols : work.row + work.rows;
-    const char* column = reinterpret_cast<const char*>(p.gathered.at<typename C::Element>(0, col));
+  __device__ void prepare(int step) {
+    if (step % kAhead == 0) {
 #pragma unroll
-    for (int i = 0; i < C::kDepth / 8; ++i) {
-      const int index = __shfl_sync(kWholeWarp, held[i / 4], i % 4 * 8 + line);
-      const char* source = column + uint64_t(uint32_t(max(index, 0))) * uint32_t(p.gathered.row_bytes);
+      for (int i = 0; i < kAhead; ++i) held[i] = next[i];
+      read_indices(step + kAhead);
+    }
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int index = __shfl_sync(kWholeWarp, held[0], 4 * i + this->line % 4);
+      this->set_source(i, reinterpret_cast<const char*>(p.gathered.at<typename C::Element>(index, col)));
+    }
+#pragma unroll
+    for (int i = 1; i < kAhead; ++i) held[i - 1] = held[i];
+  }
+
+  __device__ void issue(char* stage, Barrier& full, int step) const {
+    const uint32_t target = this->first_target(stage);
+    const int row = first_reduced_row<C>(work) + step * C::kDepth + this->line;
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        if (col + panel * kPanelRows < cols)
-          copy(stage + panel * kPanelBytes, i, source + panel * kLineBytes, index >= 0);
+        if (col + panel * kPanelRows < cols) this->copy(target, i, panel, row + i * kGatherLines >= 0);
     }
-    arrive_when_done(full);
+    this->arrive_when_done(full);
   }
 };
+
+constexpr int kClaimLead = 4;  // steps
 
 // A loader's whole life. The block's first loader also tells the scheduler when to claim the next tile, which is as
 // late as hides the claim's latency.
@@ -149,22 +191,22 @@ template <class C, class Load, bool IsFirst>
 CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
   // Weights do not come from the previous kernel, so with an old plan they can stream in while it finishes.
   if (!(Load::kSide == Operand::A && C::kRagged == Ragged::Rows && p.plan_is_old)) wait_for_previous_kernel();
-  if (IsFirst && !p.release_late) release_next_kernel();
+  if (IsFirst) release_next_kernel();
   Cursor<C::kStages> stage{1};
   WorkCursor cursor{0};
   for (Work work; s.queue.template pop<Load::kByWarps>(cursor, work);) {
-    const int steps = step_count<C>(p, work), request_step = max(steps - p.lead, 0);
+    const int steps = step_count<C>(p, work), request_step = max(steps - kClaimLead, 0);
     const auto request = [&] { C::kCluster > 1 ? s.request.arrive(0, true) : s.request.arrive(); };
     if (IsFirst && steps == 0) request();
     Load load(p, work);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++stage) {
       if (IsFirst && step == request_step) request();
+      load.prepare(step);
       s.stages.empty[stage.index].wait(stage.phase);
       load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], s.stages.full[stage.index], step);
     }
   }
-  if (IsFirst && p.release_late) release_next_kernel();
   if (Load::kByWarps) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 

@@ -45,13 +45,12 @@ struct GemmParams {
   ActivationParams activation;
   Matrix preactivation, preactivation_grad, scaled_activation;  // for the backward epilogue
   float* scale_grad;
-  uint64_t a_cache_hint, b_cache_hint;
   int rows, cols, depth;  // the extents of B, of A and of the reduction
-  int col_tiles, band;
+  int col_tiles;
   int steps, part_steps;
   int accumulate, saves_preactivation;
   int plan_is_old;  // the plan and A were complete before the previous kernel released this one
-  int release_late, lead;
+  int evicts_a;     // A is read once, so it should not push anything else out of L2
 };
 
 // One block's tile. A negative group ends the kernel.

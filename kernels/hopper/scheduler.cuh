@@ -10,6 +10,7 @@ namespace moe_gemm {
 template <class C>
 class TileFinder {
   static constexpr int kClusterRows = C::kWidth * (C::kMulticast == Operand::A ? 2 : 1);
+  static constexpr int kBand = 8;  // a wave of 66 clusters then covers a square
   const GemmParams& p;
   int window = 0;
   Problem mine;  // each lane holds one of the 32 problems from `window` on
@@ -46,7 +47,7 @@ class TileFinder {
 
   // Bands of row tiles sweep the columns together, which keeps a wave's operands few. Returns (row, column) tile.
   __device__ int2 place(unsigned local, unsigned row_tiles) const {
-    const unsigned bands = (row_tiles + p.band - 1) / p.band, height = (row_tiles + bands - 1) / bands;
+    const unsigned bands = (row_tiles + kBand - 1) / kBand, height = (row_tiles + bands - 1) / bands;
     const unsigned first = local / (height * p.col_tiles) * height, in_band = local - first * p.col_tiles;
     const unsigned tiles = min(height, row_tiles - first);
     return make_int2(first + in_band % tiles, in_band / tiles);

@@ -17,12 +17,9 @@ def row_major_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_aligned_strides(tensor: torch.Tensor) -> bool:
-    """Whether each row is contiguous and a whole number of 16 bytes, with strides to match.
-
-    A stride of zero does not count, and nor does a row stride of 4 GiB, which the gathers hold in 32 bits.
-    """
+    """Whether each row is contiguous and a whole number of 16 bytes, with strides to match that are not zero."""
     item_bytes, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
-    if strides[-1] != 1 or shape[-1] * item_bytes % 16 or strides[-2] * item_bytes >= 2**32:
+    if strides[-1] != 1 or shape[-1] * item_bytes % 16:
         return False
     for size, stride in zip(shape[:-1], strides[:-1], strict=True):
         if size > 1 and (stride == 0 or stride * item_bytes % 16):

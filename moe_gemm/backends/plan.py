@@ -5,7 +5,7 @@ from ctypes import c_int, c_void_p
 
 import torch
 
-from moe_gemm.backends.structs import Integers, Plan, PortableRequest
+from moe_gemm.backends.structs import Integers, Plan, PortableRequest, WeightPrefetch
 from moe_gemm.groups import Groups, describe_bad_group
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.device_errors import record_address
@@ -21,6 +21,7 @@ class SetupParams(ctypes.Structure):
         ("starts", Integers),
         ("plan", Plan),
         ("portable", PortableRequest),
+        ("prefetch", WeightPrefetch),
         ("errors", c_void_p),
         ("form", c_int),
         ("rows", c_int),
@@ -43,11 +44,20 @@ def _describe(details: list[int]) -> str:
     return describe_bad_group(*details[:6])
 
 
-def run_setup(device: Device, groups: Groups, rows: int, plan: Plan, portable: PortableRequest | None = None) -> None:
+def run_setup(
+    device: Device,
+    groups: Groups,
+    rows: int,
+    plan: Plan,
+    portable: PortableRequest | None = None,
+    prefetch: WeightPrefetch | None = None,
+) -> None:
     """Fills `plan`, and CUTLASS's argument arrays if asked to, in one launch."""
     params = SetupParams(Integers.of(groups.values), Integers.of(groups.starts), plan)
     params.errors = record_address(device, _describe)
     params.form, params.rows, params.capacity = groups.form, rows, groups.capacity
     if portable is not None:
         params.portable = portable
-    SETUP.launch(device, 1, params)
+    if prefetch is not None:
+        params.prefetch = prefetch
+    SETUP.launch(device, 1 + params.prefetch.blocks, params)

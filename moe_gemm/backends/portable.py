@@ -15,7 +15,6 @@ from moe_gemm.runtime.kernel import Kernel
 _GROUP_ROWS = -1  # in a problem size, stands for each group's row count
 _WORDS_PER_PROBLEM = 10  # int64: four pointers, four strides and three int32 sizes
 _BLOCKS_PER_SM = 2
-_TILE = (128, 128, 32, 4)
 
 
 class PortableParams(ctypes.Structure):
@@ -25,7 +24,7 @@ class PortableParams(ctypes.Structure):
 @functools.cache
 def kernel(element: torch.dtype, output: torch.dtype, a_row_major: bool, b_row_major: bool, aligned: bool) -> Kernel:
     # cp.async cannot copy single elements. The two-stage loop that can holds them in registers, so its tile is smaller.
-    m, n, k, stages = _TILE if aligned else (64, 64, 32, 2)
+    m, n, k, stages = (128, 128, 64, 3) if aligned else (64, 64, 32, 2)
     shared_bytes = stages * (m + n) * k * element.itemsize + 2048
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[element],

@@ -37,6 +37,10 @@ class Plan(ctypes.Structure):
     _fields_ = (("spans", c_void_p), ("groups", c_int), ("tile_rows", c_int))
 
 
+class WeightPrefetch(ctypes.Structure):
+    _fields_ = (("weights", c_void_p), ("group_bytes", c_int64), ("blocks", c_int), ("chunk_bytes", c_int))
+
+
 class PortableArguments(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("count", c_int64))
 

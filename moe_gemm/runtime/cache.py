@@ -16,7 +16,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def _folders() -> Iterator[Path]:
     """The user's cache, then a private temporary folder for when that one is read-only."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's raises with no home)
     yield Path(os.environ.get("MOE_GEMM_CACHE") or Path(base, "moe_gemm"))
     try:
         spare = Path(tempfile.gettempdir(), f"moe_gemm-{os.getuid()}")

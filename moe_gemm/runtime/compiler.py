@@ -82,7 +82,7 @@ def compile_source(text: str, macros: Macros, arch: str) -> Build:
     folders = [str(wheel.locate_file(_HEADER_FOLDERS[name])) for name, wheel in _header_wheels().items()]
     report = io.StringIO()
     program = Program(text, "c++", _options(macros, arch, [str(SOURCES), *folders]))
-    return Build(bytes(program.compile("cubin", logs=report).code), report.getvalue())
+    return Build(bytes(program.compile("cubin", logs=report).code), report.getvalue().rstrip("\0"))
 
 
 def compile_file(source: str, macros: Macros, arch: str) -> Build:

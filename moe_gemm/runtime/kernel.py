@@ -11,6 +11,9 @@ from moe_gemm.runtime import cache
 from moe_gemm.runtime.compiler import Macros
 from moe_gemm.runtime.device import Device, checked
 
+_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_SHARED_PERCENT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+
 
 def address(tensor: torch.Tensor | None) -> int:
     """The device address for a pointer parameter; None becomes null."""
@@ -44,11 +47,12 @@ class Kernel:
         """The loaded function. Its module is never unloaded, because a graph may still refer to it."""
         if (function := self._functions.get(device.index)) is None:
             cubin = cache.cubin(self.source, self.macros, device.arch)
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with device:
                 module = checked(driver.cuModuleLoadData(cubin))
                 function = checked(driver.cuModuleGetFunction(module, self.entry.encode()))
-                checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+                checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, self.shared_bytes))
+                # Kernels overlap on an SM only if they split its memory between L1 and shared in the same way.
+                checked(driver.cuFuncSetAttribute(function, _SHARED_PERCENT, 100))
             self._functions[device.index] = function
         return function
 

@@ -4,6 +4,7 @@ import torch
 
 from moe_gemm.backends.hopper import tiles
 from moe_gemm.backends.hopper.launch import Launcher, Rows
+from moe_gemm.backends.hopper.prefetch import prefetch_for
 from moe_gemm.backends.plan import new_plan, run_setup
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
@@ -18,11 +19,11 @@ def forward(
     zero_gaps: bool,
     num_sms: int | None,
 ) -> torch.Tensor:
-    device, rows, (count, n, k) = device_of(x), x.shape[0], w.shape
+    device, rows, (count, n, _) = device_of(x), x.shape[0], w.shape
     sms = device.usable_sms(num_sms)
-    tile = tiles.for_gemm(rows, count, n, k, sms)
+    tile = tiles.for_gemm(rows, count, n, sms)
     plan, spans = new_plan(x, count, tile.rows)
-    run_setup(device, groups, rows, plan)
+    run_setup(device, groups, rows, plan, prefetch=prefetch_for(w, rows, sms == device.sm_count))
     Launcher(device, plan, sms).linear(tile, [Rows(x)], [w], out, bias=bias, zero_gaps=zero_gaps)
     return spans
 
@@ -32,7 +33,7 @@ def wgrad(
 ) -> torch.Tensor:
     device, rows, count = device_of(x), x.shape[0], out.shape[0]
     sms = device.usable_sms(num_sms)
-    tile = tiles.for_wgrad(rows, count, "None", sms)
+    tile = tiles.for_wgrad("None", sms)
     plan, spans = new_plan(x, count, tile.rows)
     run_setup(device, groups, rows, plan)
     Launcher(device, plan, sms).reduce(tile, Rows(dy), Rows(x), out, accumulate)

@@ -9,7 +9,8 @@ import torch
 
 from moe_gemm.activation import Activation, split_gate
 from moe_gemm.backends.hopper import params as maps
-from moe_gemm.backends.hopper.params import CACHE_HINTS, ActivationParams, Bias, GemmParams
+from moe_gemm.backends.hopper.params import ActivationParams, Bias, GemmParams
+from moe_gemm.backends.hopper.tiles import reads_weights_once
 from moe_gemm.backends.hopper.variant import LINE_BYTES, Job, Operand, Tile, kernel
 from moe_gemm.backends.layout import is_row_major, row_major_view
 from moe_gemm.backends.structs import Matrix, Plan, Reals
@@ -96,7 +97,7 @@ class Launcher:
         params.bias, params.output_scale, params.plan_is_old = (
             _bias(bias),
             Reals.of(row_scale),
-            follows_gemm and tile.early,
+            follows_gemm,
         )
         if zero_gaps:
             params.zeroed = Matrix.of(out)
@@ -181,13 +182,12 @@ class Launcher:
 
     def _launch(self, job: Job, tile: Tile, params: GemmParams) -> None:
         groups = self.plan.groups
-        params.plan, params.band = self.plan, tile.band
-        params.a_cache_hint, params.b_cache_hint = CACHE_HINTS[tile.a_hint], CACHE_HINTS[tile.b_hint]
-        params.lead, params.release_late = tile.lead, tile.release_late
+        params.plan = self.plan
         params.col_tiles = -(-params.cols // (tile.cols // 2 if job.gate == "Split" else tile.cols))
         if job.ragged == "Rows":
+            params.evicts_a = reads_weights_once(params.rows, groups)
             most_row_tiles = min(params.rows, groups + params.rows // self.plan.tile_rows)
         else:
             most_row_tiles = groups * -(-params.rows // tile.rows)
-        clusters = min(self.sms * tile.grid_per_sm // tile.cluster, most_row_tiles * params.col_tiles)
+        clusters = min(self.sms // tile.cluster, most_row_tiles * params.col_tiles)
         kernel(job, tile).launch(self.device, clusters * tile.cluster, params)

@@ -8,6 +8,7 @@ from moe_gemm.backends.choice import warn_slow_path
 from moe_gemm.backends.experts import Experts
 from moe_gemm.backends.hopper import tiles
 from moe_gemm.backends.hopper.launch import Launcher, Rows
+from moe_gemm.backends.hopper.prefetch import prefetch_for
 from moe_gemm.backends.hopper.routing import Indices, combine, sort_slots
 from moe_gemm.backends.hopper.variant import Tile
 from moe_gemm.backends.layout import aligned, has_aligned_strides, is_row_major, row_major_view
@@ -38,12 +39,13 @@ def with_aligned_weights(experts: Experts) -> Experts:
 
 
 def prepare(experts: Experts, rows: int, index_memory: Tensor) -> tuple[Launcher, Indices, Tile, Tile]:
-    """What both passes derive from the shapes. The tiles are for the GEMM that gathers and for the one that does not."""
+    """What both passes derive from the shapes. The first tile is for the GEMMs that gather rows."""
     device = device_of(index_memory)
     raise_recorded(device.index)
     sms = device.usable_sms(experts.num_sms)
-    first, second = tiles.for_layer(rows, *experts.w_out.shape, sms)
-    indices = Indices(index_memory, experts.w_out.shape[0], min(first.rows, second.rows))
+    count, hidden, width = experts.w_out.shape
+    first, second = tiles.for_layer(rows, count, hidden, width, sms)
+    indices = Indices(index_memory, count, min(first.rows, second.rows))
     return Launcher(device, indices.plan, sms), indices, first, second
 
 
@@ -63,12 +65,15 @@ def forward(
     weights = None if weights is None else weights.contiguous()
     rows = x.shape[0] if isinstance(routing, Groups) else routing.numel()
     launcher, indices, first, second = prepare(experts, rows, index_memory)
+    prefetch = prefetch_for(experts.w_in[0], rows, launcher.sms == launcher.device.sm_count)
     if isinstance(routing, Groups):
-        run_setup(launcher.device, routing, rows, indices.plan)
+        run_setup(launcher.device, routing, rows, indices.plan, prefetch=prefetch)
         tokens = Rows(x)
     else:
         sorts_weights = experts.weights_on_input or preactivation is not None
-        sort_slots(launcher.device, routing.contiguous(), weights if sorts_weights else None, x.dtype, indices)
+        sort_slots(
+            launcher.device, routing.contiguous(), weights if sorts_weights else None, x.dtype, indices, prefetch
+        )
         tokens = Rows(x, indices.row_tokens)
 
     hidden = x.new_empty(rows, experts.w_out.shape[2])

@@ -31,7 +31,7 @@ def _wgrad(launcher: Launcher, left: Rows, right: Rows, out: Tensor) -> None:
     if not is_row_major(out):
         left, right, out = right, left, out.mT
     target = aligned(out)
-    tile = tiles.for_wgrad(len(left), out.shape[0], left.gathered, launcher.sms)
+    tile = tiles.for_wgrad(left.gathered, launcher.sms)
     launcher.reduce(tile, left, right, target, accumulate=out.dtype == torch.float32)
     if target is not out:
         out.copy_(target)

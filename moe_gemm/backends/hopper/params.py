@@ -1,16 +1,13 @@
 """Mirrors of the Hopper kernel's parameters, and the tensor maps that go into them."""
 
 import ctypes
-from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
+from ctypes import c_float, c_int, c_int64, c_void_p
 
 import torch
 
 from moe_gemm.backends.hopper.variant import PANEL_ROWS
 from moe_gemm.backends.structs import Matrix, Plan, Reals
 from moe_gemm.runtime.tensor_map import TensorMap, tensor_map
-
-# The L2 eviction policies of cute::TMA::CacheHintSm90.
-CACHE_HINTS = {"normal": 0x1000000000000000, "first": 0x12F0000000000000, "last": 0x14F0000000000000}
 
 
 class Bias(ctypes.Structure):
@@ -39,21 +36,16 @@ class GemmParams(ctypes.Structure):
         ("preactivation_grad", Matrix),
         ("scaled_activation", Matrix),
         ("scale_grad", c_void_p),
-        ("a_cache_hint", c_uint64),
-        ("b_cache_hint", c_uint64),
         ("rows", c_int),
         ("cols", c_int),
         ("depth", c_int),
         ("col_tiles", c_int),
-        ("band", c_int),
         ("steps", c_int),
         ("part_steps", c_int),
         ("accumulate", c_int),
         ("saves_preactivation", c_int),
         ("plan_is_old", c_int),
-        ("release_late", c_int),
-        ("lead", c_int),
-        ("", c_int * 2),  # tensor maps align the struct to 64 bytes
+        ("evicts_a", c_int),
     )
 
 

@@ -7,7 +7,7 @@ from ctypes import c_int, c_void_p
 import torch
 
 from moe_gemm.backends.plan import PLAN_THREADS, plan_words
-from moe_gemm.backends.structs import ELEMENTS, Integers, Matrix, Plan, Reals
+from moe_gemm.backends.structs import ELEMENTS, Integers, Matrix, Plan, Reals, WeightPrefetch
 from moe_gemm.groups import MAX_GROUPS
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.kernel import Kernel, address
@@ -22,11 +22,13 @@ class RoutingParams(ctypes.Structure):
         ("ids", Integers),
         ("weights", Reals),
         ("plan", Plan),
+        ("prefetch", WeightPrefetch),
         ("block_counts", c_void_p),
         ("row_tokens", c_void_p),
         ("slot_rows", c_void_p),
         ("row_weights", c_void_p),
         ("slots", c_int),
+        ("blocks", c_int),
         ("slots_per_block", c_int),
         ("top_k", c_int),
     )
@@ -71,7 +73,12 @@ def combine_kernel(dtype: torch.dtype, top_k: int) -> Kernel:
 
 
 def sort_slots(
-    device: Device, ids: torch.Tensor, weights: torch.Tensor | None, dtype: torch.dtype, indices: Indices
+    device: Device,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    dtype: torch.dtype,
+    indices: Indices,
+    prefetch: WeightPrefetch,
 ) -> None:
     """Fills `indices` from contiguous [T, k] ids; its `row_weights` only if given `weights`, of FP32 or `dtype`."""
     slots = ids.numel()
@@ -79,14 +86,14 @@ def sort_slots(
     per_block = slots if slots <= _ONE_BLOCK_SLOTS else -(-rounds // _MOST_BLOCKS) * PLAN_THREADS
     blocks = -(-slots // per_block)
     counts = ids.new_empty(blocks, indices.plan.groups, dtype=torch.int32) if blocks > 1 else None
-    params = RoutingParams(Integers(ids.data_ptr(), 1, ids.element_size()), Reals.of(weights), indices.plan)
+    params = RoutingParams(Integers(ids.data_ptr(), 1, ids.element_size()), Reals.of(weights), indices.plan, prefetch)
     params.block_counts = address(counts)
     params.row_tokens, params.slot_rows = address(indices.row_tokens), address(indices.slot_rows)
     params.row_weights = 0 if weights is None else address(indices.row_weights)
-    params.slots, params.slots_per_block, params.top_k = slots, per_block, ids.shape[1]
+    params.slots, params.blocks, params.slots_per_block, params.top_k = slots, blocks, per_block, ids.shape[1]
     if blocks > 1:
         routing_kernel("count_slots", dtype).launch(device, blocks, params)
-    routing_kernel("sort_slots", dtype).launch(device, blocks, params)
+    routing_kernel("sort_slots", dtype).launch(device, blocks + prefetch.blocks, params)
 
 
 def combine(

@@ -11,8 +11,8 @@ from moe_gemm.runtime.kernel import Kernel
 
 PANEL_ROWS = 64
 LINE_BYTES = 128
-_SM_SHARED_BYTES = 228 * 1024
-_RESERVED_BYTES = 1024  # per block, by the driver
+_MOST_SHARED_BYTES = 227 * 1024
+_STORE_BUFFERS = 2
 _BARRIER_BYTES = 1024
 
 Operand = Literal["None", "A", "B"]
@@ -26,19 +26,7 @@ class Tile:
     atoms: int  # panels of A per warpgroup
     width: int  # the most rows of B in a block's tile
     multicast: Operand = "None"  # the operand that a cluster of two blocks shares
-    width_step: int = 16
-    box_rows: int = 32
-    store_buffers: int = 2
-    blocks_per_sm: int = 1
-    max_stages: int = 24
-    # Run-time choices:
-    band: int = 8
-    a_hint: str = "normal"
-    b_hint: str = "normal"
-    lead: int = 4
-    release_late: bool = False
-    early: bool = True
-    grid_per_sm: int = 1
+    width_step: int = 16  # MMA widths are its multiples, and each one adds compile time
 
     @property
     def cluster(self) -> int:
@@ -53,6 +41,11 @@ class Tile:
     def cols(self) -> int:
         """The rows of A in a cluster's tile."""
         return self.consumers * self.atoms * PANEL_ROWS * (2 if self.multicast == "B" else 1)
+
+    @property
+    def box_rows(self) -> int:
+        """The rows of B in one TMA copy: fewer read less past a group's end, but take more instructions."""
+        return 32 if self.width % 32 == 0 and self.width > 64 else 16
 
     @property
     def store_lines(self) -> int:
@@ -76,9 +69,8 @@ class Job:
 @functools.cache
 def kernel(job: Job, tile: Tile) -> Kernel:
     stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES
-    other_bytes = tile.consumers * tile.store_buffers * tile.store_lines * LINE_BYTES + _BARRIER_BYTES
-    room = _SM_SHARED_BYTES // tile.blocks_per_sm - _RESERVED_BYTES - other_bytes
-    stages = min(tile.max_stages, room // stage_bytes)
+    other_bytes = tile.consumers * _STORE_BUFFERS * tile.store_lines * LINE_BYTES + _BARRIER_BYTES
+    stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
     shared_bytes = stages * stage_bytes + other_bytes
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[job.element],
@@ -98,9 +90,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "WIDTH_STEP": tile.width_step,
         "BOX_ROWS": tile.box_rows,
         "STAGES": stages,
-        "STORE_BUFFERS": tile.store_buffers,
         "STORE_LINES": tile.store_lines,
-        "BLOCKS_PER_SM": tile.blocks_per_sm,
         "SHARED_BYTES": shared_bytes,
     }
     return Kernel("hopper.cu", "hopper_gemm", tuple(macros.items()), 128 * (1 + tile.consumers), shared_bytes)

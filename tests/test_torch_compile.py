@@ -1,0 +1,101 @@
+"""The ops as torch sees them: opcheck, autocast and `torch.compile`."""
+
+import pytest
+import torch
+from layers import FORMS, make_layer, make_tokens
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from moe_gemm import Groups, grouped_experts, grouped_gemm, moe_experts
+from support import assert_rows_close, randn
+
+pytestmark = pytest.mark.usefixtures("_large_tiles")
+ops = torch.ops.moe_gemm
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_opcheck_of_the_gemms(device):
+    x, dy, w, bias = (randn(*shape, device=device) for shape in ((12, 16), (12, 24), (3, 24, 16), (3, 24)))
+    tail = (None, 0, torch.tensor([5, 0, 6], device=device), None, 0)
+    torch.library.opcheck(ops.grouped_gemm_out.default, (dy.clone(), x, w, bias, *tail))
+    torch.library.opcheck(ops.grouped_gemm_wgrad_out.default, (w.float(), dy, x, True, *tail))
+    for tensor in (x, dy, w, bias):
+        tensor.requires_grad_()
+    torch.library.opcheck(ops.grouped_gemm.default, (x, w, bias, None, *tail))
+    torch.library.opcheck(ops.grouped_gemm_wgrad.default, (dy, x, *tail))
+
+
+def test_opcheck_of_the_fused_layer(hopper):
+    layer = make_layer(hopper, experts=2)
+    x, ids, weights = make_tokens(layer, 20)
+    inputs = (x, weights, layer["w_in"], None, layer["w_out"], None, None)
+    options, groups = ("swiglu", 1.0, None, 0.0, False, False, None), (-1, ids.clamp(0, 1), None, 0)
+    torch.library.opcheck(ops.fused_experts_out.default, (torch.zeros_like(x), *inputs, *options, *groups))
+    forward = (*inputs, *options, *groups, None, None, None, True)
+    y, *saved = ops.fused_experts(*forward)
+    needed, main_grad = [True, True, True, False, True, False, False], layer["w_out"].float()
+    backward = (*inputs, *options, y, *saved, True, needed, None, None, main_grad)
+    torch.library.opcheck(ops.fused_experts_backward.default, backward)
+    x.requires_grad_()
+    torch.library.opcheck(ops.fused_experts.default, forward)
+
+
+def test_autocast_casts_like_linear(device):
+    x, w = torch.randn(4, 64, device=device), randn(2, 128, 64, device=device)
+    m_sizes = torch.tensor([1, 3], device=device)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(device.type, dtype):
+            y = grouped_gemm(x, w, m_sizes)
+        assert torch.equal(y, grouped_gemm(x.to(dtype), w.to(dtype), m_sizes))
+
+
+@pytest.mark.parametrize("form", ["swiglu", "gpt-oss", "callable"])
+def test_one_graph_serves_every_token_count_forward_and_backward(device, form):
+    layer = make_layer(device, **FORMS[form])
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(moe_experts, backend=counter, fullgraph=True)
+    w_in = layer["w_in"].requires_grad_()
+    for tokens in (700, 650, 901):
+        inputs = make_tokens(layer, tokens)
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        leaves = (inputs[0].requires_grad_(), inputs[2].requires_grad_(), w_in)
+        actual, expected = compiled(*inputs, **layer), moe_experts(*inputs, **layer)
+        assert torch.equal(actual, expected)
+        assert all(map(torch.equal, *(torch.autograd.grad(y.sum(), leaves) for y in (actual, expected))))
+    assert counter.frame_count == 1
+
+
+def test_groups_out_and_main_grad_compile(device):
+    layer = make_layer(device, experts=2)
+    x, ends = randn(700, 200, device=device), torch.tensor([300, 690], device=device)
+    w_out = layer["w_out"].requires_grad_()
+
+    def step(out, main_grad):
+        groups = Groups.from_offsets(ends)
+        grouped_gemm(x, layer["w_in"], groups, out=out)
+        return grouped_experts(x, layer["w_in"], w_out, groups, w_out_main_grad=main_grad)
+
+    results = []
+    for function in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        out, main_grad = x.new_ones(700, 272), torch.ones_like(w_out, dtype=torch.float32)
+        function(out, main_grad).sum().backward()
+        results.append((out, main_grad))
+    assert all(map(torch.equal, *results))
+    assert (results[0][1] != 1).any()
+
+
+@pytest.mark.slow
+def test_inductor(hopper):
+    layer = make_layer(hopper, **FORMS["gpt-oss"])
+    x, ids, weights = make_tokens(layer, 700)
+    leaves = [tensor.requires_grad_() for tensor in (x, weights, layer["w_in"], layer["w_out"])]
+    results = []
+    for function in (moe_experts, torch.compile(moe_experts, fullgraph=True)):
+        y = function(x, ids, weights, **layer)
+        results.append([y, *torch.autograd.grad(y, leaves, x.detach())])
+    for expected, actual in zip(*results, strict=True):
+        assert_rows_close(actual, expected)
