@@ -7,6 +7,7 @@ from moe_gemm.groups import Groups
 from moe_gemm.nn import MoEExperts, MoELayer, Router, Routing
 from moe_gemm.ops.experts import grouped_experts, moe_experts
 from moe_gemm.ops.gemm import grouped_gemm, grouped_gemm_dgrad, grouped_gemm_wgrad
+from moe_gemm.ops.grouped_mm import grouped_mm
 from moe_gemm.runtime.device_errors import check_errors
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_dgrad",
     "grouped_gemm_wgrad",
+    "grouped_mm",
     "integrations",
     "moe_experts",
     "use_backend",
