@@ -7,19 +7,12 @@ import torch
 from torch import nn
 
 from moe_gemm.activation import Activation
+from moe_gemm.nn.gate_up import GateUp, as_argument, as_option, parts_of
+from moe_gemm.nn.main_grad import with_main_grads
 from moe_gemm.ops.experts import moe_experts
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 ActivationLike = str | Activation | Callable[[torch.Tensor], torch.Tensor]
-
-
-class GateUp(nn.Module):
-    """Separate gate and up tensors. As a submodule it gives them the keys `w_in.gate` and `w_in.up`."""
-
-    def __init__(self, gate: nn.Parameter, up: nn.Parameter) -> None:
-        super().__init__()
-        self.gate = gate
-        self.up = up
 
 
 class MoEExperts(nn.Module):
@@ -32,6 +25,7 @@ class MoEExperts(nn.Module):
         interleaved: gate and up rows alternate in `w_in`, rather than forming two halves.
         weights_on_input: the routing weight scales an expert's input rather than its output.
         num_sms: the most SMs that a GEMM may use.
+        accumulate_main_grad: backward adds each weight's gradient to its FP32 `.main_grad`, as Megatron expects.
     """
 
     w_in: nn.Parameter | GateUp
@@ -50,6 +44,7 @@ class MoEExperts(nn.Module):
         interleaved: bool = False,
         weights_on_input: bool = False,
         num_sms: int | None = None,
+        accumulate_main_grad: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -70,6 +65,7 @@ class MoEExperts(nn.Module):
         self.interleaved = interleaved
         self.weights_on_input = weights_on_input
         self.num_sms = num_sms
+        self.accumulate_main_grad = accumulate_main_grad
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -94,6 +90,7 @@ class MoEExperts(nn.Module):
         interleaved: bool = False,
         weights_on_input: bool = False,
         num_sms: int | None = None,
+        accumulate_main_grad: bool = False,
     ) -> Self:
         """Wraps existing weights without a copy. The shapes are those of `moe_experts`; pass `w.mT` for the other way.
 
@@ -117,6 +114,7 @@ class MoEExperts(nn.Module):
             interleaved=interleaved,
             weights_on_input=weights_on_input,
             num_sms=num_sms,
+            accumulate_main_grad=accumulate_main_grad,
             device="meta",
         )
         if paired and not module.gated:
@@ -146,25 +144,30 @@ class MoEExperts(nn.Module):
             (self.w_out, self.intermediate_size),
             (self.w_out_bias, self.intermediate_size),
         ):
-            for tensor in held.parameters() if isinstance(held, GateUp) else [held]:
-                if tensor is not None:
-                    nn.init.uniform_(tensor, -(fan_in**-0.5), fan_in**-0.5)
+            for tensor in parts_of(held):
+                nn.init.uniform_(tensor, -(fan_in**-0.5), fan_in**-0.5)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Maps x [T, H], with ids and weights [T, k], to [T, H]. Ids outside [0, E) are skipped."""
-        w_in, w_in_bias = self.w_in, self.w_in_bias
+        w_in, w_out = parts_of(self.w_in), parts_of(self.w_out)
+        w_in_main_grad = w_out_main_grad = parts_of(None)
+        if self.accumulate_main_grad:
+            w_in, w_in_main_grad = with_main_grads("w_in", w_in)
+            w_out, w_out_main_grad = with_main_grads("w_out", w_out)
         return moe_experts(
             x,
             topk_ids,
             topk_weights,
-            (w_in.gate, w_in.up) if isinstance(w_in, GateUp) else w_in,
-            self.w_out,
+            as_argument(w_in),
+            w_out[0],
             activation=self.activation,
             interleaved=self.interleaved,
-            w_in_bias=(w_in_bias.gate, w_in_bias.up) if isinstance(w_in_bias, GateUp) else w_in_bias,
+            w_in_bias=as_option(parts_of(self.w_in_bias)),
             w_out_bias=self.w_out_bias,
             weights_on_input=self.weights_on_input,
             num_sms=self.num_sms,
+            w_in_main_grad=as_option(w_in_main_grad),
+            w_out_main_grad=w_out_main_grad[0] if w_out_main_grad else None,
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -179,7 +182,8 @@ class MoEExperts(nn.Module):
     def extra_repr(self) -> str:
         shown = ["num_experts", "hidden_size", "intermediate_size"]
         shown += [] if isinstance(self.activation, nn.Module) else ["activation"]
-        shown += [name for name in ("interleaved", "weights_on_input", "num_sms") if getattr(self, name)]
+        options = ("interleaved", "weights_on_input", "num_sms", "accumulate_main_grad")
+        shown += [name for name in options if getattr(self, name)]
         biased = self.w_in_bias is not None or self.w_out_bias is not None
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown) + (", bias=True" if biased else "")
 

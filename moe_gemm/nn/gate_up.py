@@ -1,0 +1,49 @@
+"""How a module holds a value that is either one tensor or a (gate, up) pair."""
+
+import torch
+from torch import nn
+
+from moe_gemm.ops.experts_arguments import TensorOrPair
+
+
+class GateUp(nn.Module):
+    """Separate gate and up tensors. As a submodule it gives them keys such as `w_in.gate` and `w_in.up`."""
+
+    gate: torch.Tensor
+    up: torch.Tensor
+
+    def __init__(self, gate: torch.Tensor, up: torch.Tensor) -> None:
+        super().__init__()
+        hold(self, "gate", gate)
+        hold(self, "up", up)
+
+
+Held = torch.Tensor | GateUp
+
+
+def hold(module: nn.Module, name: str, *parts: torch.Tensor) -> None:
+    """Sets `name` to one tensor or to a pair. A tensor that is not a parameter becomes a buffer."""
+    # A name cannot turn from one kind of member into another without being deleted first.
+    if hasattr(module, name):
+        delattr(module, name)
+    if len(parts) == 2:
+        module.add_module(name, GateUp(*parts))
+    elif isinstance(parts[0], nn.Parameter):
+        module.register_parameter(name, parts[0])
+    else:
+        module.register_buffer(name, parts[0])
+
+
+def parts_of(held: Held | None) -> tuple[torch.Tensor, ...]:
+    if held is None:
+        return ()
+    return (held.gate, held.up) if isinstance(held, GateUp) else (held,)
+
+
+def as_argument(parts: tuple[torch.Tensor, ...]) -> TensorOrPair:
+    """In the form that `moe_experts` takes."""
+    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
+
+
+def as_option(parts: tuple[torch.Tensor, ...]) -> TensorOrPair | None:
+    return as_argument(parts) if parts else None
