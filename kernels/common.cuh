@@ -11,6 +11,7 @@ namespace moe_gemm {
 using bf16 = cutlass::bfloat16_t;
 using fp16 = cutlass::half_t;
 using fp32 = float;
+using e4m3 = cutlass::float_e4m3_t;
 
 constexpr unsigned kWholeWarp = ~0u;
 

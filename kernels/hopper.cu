@@ -1,7 +1,8 @@
 // The persistent, warp-specialised grouped GEMM for SM90.
 //
 // Warpgroup 0 produces: its warp 0 schedules, warp 1 loads one operand by TMA, and warps 2 and 3 either gather the
-// other, or load it by TMA and zero the rows in no group. The other warpgroups multiply and run the epilogue.
+// other, or load it by TMA and zero the rows in no group. Block scales come with the gather, or from warp 3. The other
+// warpgroups multiply and run the epilogue.
 #include <cutlass/cutlass.h>
 // cutlass.h comes first: it defines what the other headers need under NVRTC.
 #include <cutlass/arch/reg_reconfig.h>
@@ -9,6 +10,7 @@
 #include "hopper/backward_epilogue.cuh"
 #include "hopper/loads.cuh"
 #include "hopper/mainloop.cuh"
+#include "hopper/quantizing_epilogue.cuh"
 #include "hopper/scheduler.cuh"
 #include "hopper/zero_rows.cuh"
 
@@ -24,6 +26,7 @@ struct Config {
   static constexpr Major kMajorA = Major::MAJOR_A, kMajorB = Major::MAJOR_B;
   static constexpr Operand kGathered = Operand::GATHERED, kMulticast = Operand::MULTICAST;
   static constexpr Gate kGate = Gate::GATE;
+  static constexpr Promotion kPromotion = Promotion::PROMOTION;
   static constexpr int kConsumers = CONSUMERS;   // warpgroups
   static constexpr int kAtoms = ATOMS;           // panels of A per warpgroup
   static constexpr int kWidth = WIDTH;           // the most rows of B in a block's tile
@@ -38,6 +41,9 @@ struct Config {
   static constexpr int kTileCols = (kGate == Gate::Split ? kConsumers : kPanels) * kPanelRows;
   static constexpr int kCluster = kMulticast == Operand::None ? 1 : 2;
   static constexpr int kThreads = 128 * (1 + kConsumers);
+  // Three warpgroups start with 168 registers a thread, which a full tile's consumers exceed.
+  static constexpr int kProducerRegisters = kGathered == Operand::None ? 40 : 56;
+  static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
 };
 
 static_assert(Config::kWidth % 16 == 0 && Config::kWidth % Config::kWidthStep == 0);
@@ -61,8 +67,9 @@ CUTLASS_DEVICE void produce(const GemmParams& p, Shared<C>& s, int warp) {
     run_loader<C, GatherRows<C>, false>(p, s);
   } else if (warp == 2) {
     if (cute::elect_one_sync()) run_loader<C, TmaLoad<C, Operand::B>, false>(p, s);
-  } else if (C::kRagged == Ragged::Rows && p.zeroed.data) {
-    zero_rows_in_no_group<typename C::Output>(p);
+  } else {
+    if constexpr (C::kPromotion == Promotion::Scaled) run_loader<C, NoOperand, false>(p, s);
+    if (C::kRagged == Ragged::Rows && p.zeroed.data) zero_rows_in_no_group<typename C::Output>(p);
   }
 }
 
@@ -83,10 +90,12 @@ CUTLASS_DEVICE void consume(const GemmParams& p, Shared<C>& s, int consumer) {
 
 template <class C>
 CUTLASS_DEVICE void prepare(const GemmParams& p, Shared<C>& s) {
-  constexpr bool kGathers = C::kGathered != Operand::None;
+  // A TMA loader arrives once, and every thread of the other loaders arrives for itself.
+  constexpr int kTmaLoaders = C::kGathered == Operand::None ? 2 : 1;
+  constexpr int kCopyWarps = C::kGathered != Operand::None ? 2 : C::kPromotion == Promotion::Scaled;
   constexpr int kConsumerWarps = 4 * C::kConsumers;
-  s.stages.init(1 + (kGathers ? kGatherThreads : 1), kConsumerWarps * C::kCluster);
-  s.queue.ring.init(1, kConsumerWarps + 1 + (kGathers ? kGatherThreads / 32 : 1));
+  s.stages.init(kTmaLoaders + 32 * kCopyWarps, kConsumerWarps * C::kCluster);
+  s.queue.ring.init(1, kTmaLoaders + kCopyWarps + kConsumerWarps);
   if (threadIdx.x == 0) s.request.init(C::kCluster), s.mail.init(1);
   cutlass::arch::fence_barrier_init();
   if (threadIdx.x == 32) {
@@ -94,7 +103,7 @@ CUTLASS_DEVICE void prepare(const GemmParams& p, Shared<C>& s) {
     if (C::kGathered != Operand::A) prefetch(p.a[0]);
     if (C::kGate == Gate::Split) prefetch(p.a[1]);
     if (C::kGathered != Operand::B) prefetch(p.b[0]);
-    if (!p.preactivation.data) prefetch(p.out);
+    if (!p.preactivation.data && !p.quantized.data) prefetch(p.out);
   }
   C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
 }
@@ -118,16 +127,14 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) CLUSTER_DIMS
   extern __shared__ __align__(1024) char memory[];
   auto& s = *reinterpret_cast<Shared<Config>*>(memory);
   prepare(p, s);
-  // Three warpgroups start with 168 registers a thread, which a full tile's epilogue exceeds.
   constexpr bool kMovesRegisters = Config::kConsumers == 2;
-  constexpr int kProducerRegisters = Config::kGathered == Operand::None ? 40 : 56;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp < 4) {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     produce(p, s, warp);
     leave<Config>();
   } else {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kProducerRegisters) / 2>();
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     consume(p, s, warp / 4 - 1);
     leave<Config>();
   }

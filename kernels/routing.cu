@@ -3,6 +3,7 @@
 // Each block takes a run of slots. With more than one block, count_slots runs first, so that no block waits for
 // another.
 #include "plan_writer.cuh"
+#include "quantize_job.cuh"
 #include "weight_prefetch.cuh"
 
 namespace moe_gemm {
@@ -12,10 +13,11 @@ struct RoutingParams {
   Reals weights;
   Plan plan;
   WeightPrefetch prefetch;
-  int* block_counts;   // [blocks, E]
-  int* row_tokens;     // for each row, its token
-  int* slot_rows;      // for each slot, its row, or -1 if it is skipped
-  float* row_weights;  // optional
+  QuantizeJob quantize;  // of the tokens, by the blocks after those that sort
+  int* block_counts;     // [blocks, E]
+  int* row_tokens;       // for each row, its token
+  int* slot_rows;        // for each slot, its row, or -1 if it is skipped
+  float* row_weights;    // optional
   int slots, blocks, slots_per_block, top_k;
 };
 
@@ -88,6 +90,8 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads) sort_slots(const __gr
     if (expert >= 0) p.prefetch.fetch(expert);
     return;
   }
+  static_assert(kQuantizeThreads == kPlanThreads);
+  if (QUANTIZES && blockIdx.x >= p.blocks) return p.quantize.run<ELEMENT>(blockIdx.x - p.blocks);
   int expert = p.blocks == 1 ? count_own_slots(p, cursors) : expert_of(p, threadIdx.x);
   find_first_rows(p, cursors);
   for (int first = 0; first < slot_count(p); first += kPlanThreads) {

@@ -6,6 +6,7 @@ from moe_gemm.backends.choice import use_backend
 from moe_gemm.groups import Groups
 from moe_gemm.nn import MoEExperts, MoELayer, Router, Routing
 from moe_gemm.ops.experts import grouped_experts, moe_experts
+from moe_gemm.ops.fp8 import grouped_gemm_fp8, quantize_fp8
 from moe_gemm.ops.gemm import grouped_gemm, grouped_gemm_dgrad, grouped_gemm_wgrad
 from moe_gemm.ops.grouped_mm import grouped_mm
 from moe_gemm.runtime.device_errors import check_errors
@@ -22,9 +23,11 @@ __all__ = [
     "grouped_experts",
     "grouped_gemm",
     "grouped_gemm_dgrad",
+    "grouped_gemm_fp8",
     "grouped_gemm_wgrad",
     "grouped_mm",
     "integrations",
     "moe_experts",
+    "quantize_fp8",
     "use_backend",
 ]

@@ -49,7 +49,7 @@ def wgrad_float64(dy, x, spans):
     return torch.stack([dy[s : s + n].double().T @ x[s : s + n].double() for s, n in spans])
 
 
-def _activate(pre, activation, interleaved):
+def activate_float64(pre, activation, interleaved):
     if isinstance(activation, str):
         activation = Activation(activation)
     if not isinstance(activation, Activation):
@@ -88,7 +88,7 @@ def experts_float64(
         token, slot = torch.where(ids == e)
         weight = weights[token, slot, None].double()
         pre = (x[token].double() * (weight if weights_on_input else 1)) @ w_in[e].double().T
-        hidden = _activate(pre if w_in_bias is None else pre + w_in_bias[e].double(), activation, interleaved)
+        hidden = activate_float64(pre if w_in_bias is None else pre + w_in_bias[e].double(), activation, interleaved)
         result = hidden @ w_out[e].double().T + (0 if w_out_bias is None else w_out_bias[e].double())
         y = y.index_add(0, token, result * (1 if weights_on_input else weight))
     return y

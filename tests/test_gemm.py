@@ -51,7 +51,7 @@ def test_any_multiples_of_eight(device, sizes, n, k):
 
 
 def test_every_group_size(device):
-    sizes = list(range(290)) + [511, 512, 513, 3841]
+    sizes = [*range(290), 511, 512, 513, 3841]
     x, w, m_sizes = problem(device, sizes, 72, 80)
     assert_rows_close(grouped_gemm(x, w, m_sizes), gemm_float64(x, w, packed(sizes)))
 

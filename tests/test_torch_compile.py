@@ -32,7 +32,10 @@ def test_opcheck_of_the_fused_layer(hopper):
     layer = make_layer(hopper, experts=2)
     x, ids, weights = make_tokens(layer, 20)
     inputs = (x, weights, layer["w_in"], None, layer["w_out"], None, None)
-    options, groups = ("swiglu", 1.0, None, 0.0, False, False, None), (-1, ids.clamp(0, 1), None, 0)
+    options, groups = (
+        ("swiglu", 1.0, None, 0.0, False, False, None, x.dtype, *[None] * 4, False),
+        (-1, ids.clamp(0, 1), None, 0),
+    )
     torch.library.opcheck(ops.fused_experts_out.default, (torch.zeros_like(x), *inputs, *options, *groups))
     forward = (*inputs, *options, *groups, None, None, None, True)
     y, *saved = ops.fused_experts(*forward)

@@ -7,34 +7,32 @@
 
 namespace moe_gemm {
 
-// The first column of an atom, counted within its part if gate and up are split.
+// The column of the half h of an atom's sums in this thread.
 template <class C>
-__device__ int atom_column(const Work& work, int consumer, int atom) {
-  return work.col + (C::kGate == Gate::Split ? consumer : consumer * C::kAtoms + atom) * kPanelRows;
+__device__ int thread_column(const Work& work, int consumer, int atom, int h) {
+  return atom_column<C>(work, consumer, atom) + threadIdx.x % 128 / 32 * 16 + h * 8 + lane_index() / 4;
 }
 
-// An optional factor for each row of a tile. Every warp holds them all, spread over its lanes.
+// A factor for each row of a tile. Every warp holds them all, spread over its lanes.
 template <class C>
 class RowFactors {
-  const Reals& source;
   uint32_t bits[div_up(C::kWidth, 32)] = {};
 
  public:
-  __device__ RowFactors(const Reals& source, const Work& work) : source(source) {
-    if (!source) return;
+  template <class Load>
+  __device__ void load(const Work& work, Load load_row) {
 #pragma unroll
     for (int i = 0; i < div_up(C::kWidth, 32); ++i)
-      if (const int row = 32 * i + lane_index(); row < work.rows) bits[i] = source.bits(work.row + row);
+      if (const int row = 32 * i + lane_index(); row < work.rows) bits[i] = load_row(work.row + row);
   }
 
-  CUTLASS_DEVICE void apply(Accumulators<C>& acc) const {
-    if (!source) return;
+  template <class Convert>
+  CUTLASS_DEVICE void apply(Accumulators<C>& acc, Convert to_float) const {
 #pragma unroll
     for (int row = 0; row < C::kWidth; row += 8) {
-      const float held = source.value<typename C::Output>(bits[row / 32]);
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        const float factor = __shfl_sync(kWholeWarp, held, row % 32 + lane_index() % 4 * 2 + e);
+        const float factor = __shfl_sync(kWholeWarp, to_float(bits[row / 32]), row % 32 + lane_index() % 4 * 2 + e);
 #pragma unroll
         for (int atom = 0; atom < C::kAtoms; ++atom) {
           acc.sums[atom][row / 2 + e] *= factor;
@@ -45,28 +43,69 @@ class RowFactors {
   }
 };
 
-// sums * input_scale[row] + bias[col], each term only if given.
+// Routing weights, if given. They are rare enough to be loaded when needed, and so take no registers in the main loop.
+template <class C>
+CUTLASS_DEVICE void apply_row_weights(const Reals& weights, const Work& work, Accumulators<C>& acc) {
+  if (!weights) return;
+  RowFactors<C> factors;
+  factors.load(work, [&](int row) { return weights.bits(row); });
+  factors.apply(acc, [&](uint32_t bits) { return weights.value<typename C::Output>(bits); });
+}
+
+// Per-tensor and row-wise FP8 scales. Block scales are applied in the main loop.
+template <class C, bool = sizeof(typename C::Element) == 1 && C::kPromotion != Promotion::Scaled>
+struct Dequantizer {
+  __device__ Dequantizer(const GemmParams&, const Work&, int) {}
+  __device__ void apply(Accumulators<C>&) const {}
+};
+
+template <class C>
+class Dequantizer<C, true> {
+  RowFactors<C> rows;
+  float cols[C::kAtoms][2] = {};
+
+ public:
+  __device__ Dequantizer(const GemmParams& p, const Work& work, int consumer) {
+    rows.load(work, [&](int row) {
+      return __float_as_uint(
+          p.x_scale.data[(C::kGathered == Operand::B ? p.gather_index[row] : row) * p.x_scale.row_stride]);
+    });
+#pragma unroll
+    for (int i = 0; i < 2 * C::kAtoms; ++i)
+      if (const int col = thread_column<C>(work, consumer, i / 2, i % 2); col < p.cols)
+        cols[i / 2][i % 2] = *p.w_scale[C::kGate == Gate::Split ? i / 2 : 0].template of_row<1>(work.group, col);
+  }
+
+  CUTLASS_DEVICE void apply(Accumulators<C>& acc) const {
+    acc.for_each([&](float& sum, int atom, int i) { sum *= cols[atom][i / 2 % 2]; });
+    rows.apply(acc, [](uint32_t bits) { return __uint_as_float(bits); });
+  }
+};
+
+// The dequantised sums * input_scale[row] + bias[col], each term only if given.
 template <class C>
 class Affine {
   const GemmParams& p;
-  const RowFactors<C> scale;
+  const Work& work;
+  const Dequantizer<C> dequantizer;
   uint16_t bias[C::kAtoms][2] = {};
 
  public:
-  __device__ Affine(const GemmParams& p, const Work& work, int consumer) : p(p), scale(p.input_scale, work) {
+  __device__ Affine(const GemmParams& p, const Work& work, int consumer)
+      : p(p), work(work), dequantizer(p, work, consumer) {
     if (!p.bias.data) return;
 #pragma unroll
     for (int i = 0; i < 2 * C::kAtoms; ++i) {
-      const int atom = i / 2, part = C::kGate == Gate::Split ? atom : 0;
-      const int col = atom_column<C>(work, consumer, atom) + threadIdx.x % 128 / 32 * 16 + i % 2 * 8 + lane_index() / 4;
-      if (col < p.cols)
-        bias[atom][i % 2] =
+      const int part = C::kGate == Gate::Split ? i / 2 : 0;
+      if (const int col = thread_column<C>(work, consumer, i / 2, i % 2); col < p.cols)
+        bias[i / 2][i % 2] =
             p.bias.data[work.group * p.bias.group_stride + part * p.bias.part_stride + col * p.bias.stride];
     }
   }
 
   CUTLASS_DEVICE void apply(Accumulators<C>& acc) const {
-    scale.apply(acc);
+    dequantizer.apply(acc);
+    if constexpr (!cute::is_void_v<typename C::Activation>) apply_row_weights(p.input_scale, work, acc);
     if (p.bias.data)
       acc.for_each([&](float& sum, int atom, int i) { sum += float(C::Output::bitcast(bias[atom][i / 2 % 2])); });
   }
@@ -88,20 +127,19 @@ struct PlainEpilogue {
   }
 };
 
-// (sums * input_scale + bias) * output_scale.
+// (sums + bias) * output_scale.
 template <class C>
 class LinearEpilogue {
   const PlainEpilogue<C> plain;
   const Affine<C> affine;
-  const RowFactors<C> scale;
 
  public:
   __device__ LinearEpilogue(const GemmParams& p, const Work& work, int consumer)
-      : plain{p, work, consumer}, affine(p, work, consumer), scale(p.output_scale, work) {}
+      : plain{p, work, consumer}, affine(p, work, consumer) {}
 
   CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
     affine.apply(acc);
-    scale.apply(acc);
+    apply_row_weights(plain.p.output_scale, plain.work, acc);
     plain.finish(acc, store);
   }
 };

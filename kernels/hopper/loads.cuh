@@ -6,6 +6,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "hopper/pipeline.cuh"
+#include "hopper/scale_load.cuh"
 
 namespace moe_gemm {
 
@@ -85,10 +86,6 @@ struct Gather {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
                  "l"(sources[pass] + panel * kLineBytes), "r"(valid ? 16 : 0));
   }
-
-  __device__ static void arrive_when_done(Barrier& full) {
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
-  }
 };
 
 // Gathers the tokens of a tile. Lines past its rows keep old data, which reaches only results that are dropped.
@@ -115,12 +112,11 @@ class GatherRows : public Gather<C::kWidth / kGatherLines> {
     for (int i = 0; i < kPasses; ++i) this->set_source(i, this->sources[i] + kLineBytes);
   }
 
-  __device__ void issue(char* stage, Barrier& full, int step) const {
+  __device__ void issue(char* stage, Barrier&, int step) const {
     const uint32_t target = this->first_target(stage);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i)
       if (kGatherLines * i < rows) this->copy(target, i, 0, step * C::kDepth < depth);
-    this->arrive_when_done(full);
   }
 };
 
@@ -170,7 +166,7 @@ class GatherDepth : public Gather<C::kDepth / kGatherLines> {
     for (int i = 1; i < kAhead; ++i) held[i - 1] = held[i];
   }
 
-  __device__ void issue(char* stage, Barrier& full, int step) const {
+  __device__ void issue(char* stage, Barrier&, int step) const {
     const uint32_t target = this->first_target(stage);
     const int row = first_reduced_row<C>(work) + step * C::kDepth + this->line;
 #pragma unroll
@@ -179,8 +175,17 @@ class GatherDepth : public Gather<C::kDepth / kGatherLines> {
       for (int panel = 0; panel < kPanels; ++panel)
         if (col + panel * kPanelRows < cols) this->copy(target, i, panel, row + i * kGatherLines >= 0);
     }
-    this->arrive_when_done(full);
   }
+};
+
+// For a warp that copies only scales.
+struct NoOperand {
+  static constexpr Operand kSide = Operand::None;
+  static constexpr bool kByWarps = true;
+
+  __device__ NoOperand(const GemmParams&, const Work&) {}
+  __device__ void prepare(int) const {}
+  __device__ void issue(char*, Barrier&, int) const {}
 };
 
 constexpr int kClaimLead = 4;  // steps
@@ -194,17 +199,22 @@ CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
   if (IsFirst) release_next_kernel();
   Cursor<C::kStages> stage{1};
   WorkCursor cursor{0};
+  ScaleLoad<C, Load::kByWarps && C::kPromotion == Promotion::Scaled> scales;
   for (Work work; s.queue.template pop<Load::kByWarps>(cursor, work);) {
     const int steps = step_count<C>(p, work), request_step = max(steps - kClaimLead, 0);
     const auto request = [&] { C::kCluster > 1 ? s.request.arrive(0, true) : s.request.arrive(); };
     if (IsFirst && steps == 0) request();
+    scales.start(p, work);
     Load load(p, work);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++stage) {
       if (IsFirst && step == request_step) request();
       load.prepare(step);
       s.stages.empty[stage.index].wait(stage.phase);
-      load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], s.stages.full[stage.index], step);
+      Barrier& full = s.stages.full[stage.index];
+      load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], full, step);
+      scales.issue(p, s, work, step);
+      if (Load::kByWarps) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
     }
   }
   if (Load::kByWarps) asm volatile("cp.async.wait_all;" ::: "memory");

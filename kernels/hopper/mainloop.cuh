@@ -3,19 +3,23 @@
 
 #include "hopper/mma.cuh"
 #include "hopper/pipeline.cuh"
+#include "hopper/promotion.cuh"
 
 namespace moe_gemm {
 
 template <class C>
 class MainLoop {
+  static constexpr bool kPromotes = C::kPromotion != Promotion::None;
   Shared<C>& s;
   const Descriptor<C::kMajorA> a;
   const Descriptor<C::kMajorB> b;
+  Promoter<C> promoter;
   Cursor<C::kStages> stage{0};
   int previous = 0;  // the stage that MMAs in flight may still read
 
  public:
-  __device__ MainLoop(Shared<C>& s, int consumer) : s(s), a(s.a[0] + consumer * C::kAtoms * kPanelBytes), b(s.b[0]) {}
+  __device__ MainLoop(Shared<C>& s, int consumer)
+      : s(s), a(s.a[0] + consumer * C::kAtoms * kPanelBytes), b(s.b[0]), promoter(s, consumer) {}
 
   CUTLASS_DEVICE void run(const GemmParams& p, const Work& work, Accumulators<C>& acc) {
     const int steps = step_count<C>(p, work);
@@ -23,7 +27,7 @@ class MainLoop {
     // Slices of wgrad's first step that lie wholly before the group hold only zeros.
     const int skipped = C::kRagged == Ragged::Depth ? -first_reduced_row<C>(work) / 16 : 0;
     dispatch<C::kWidthStep, C::kWidth>(work.rows, steps, skipped, acc);
-    release(previous);
+    if constexpr (!kPromotes) release(previous);
   }
 
  private:
@@ -52,14 +56,50 @@ class MainLoop {
   }
 
   template <int Width>
+  CUTLASS_DEVICE void issue(int atom, int slice, float* sums, bool add) const {
+    mma<C, Width>(a.at(stage.index * sizeof(s.a[0]) + atom * kPanelBytes, slice),
+                  b.at(stage.index * sizeof(s.b[0]), slice), sums, add);
+  }
+
+  template <int Width>
   CUTLASS_DEVICE void issue_slice(int slice, Accumulators<C, Width>& acc) const {
 #pragma unroll
-    for (int atom = 0; atom < C::kAtoms; ++atom)
-      mma<C, Width>(a.at(stage.index * sizeof(s.a[0]) + atom * kPanelBytes, slice),
-                    b.at(stage.index * sizeof(s.b[0]), slice), acc.sums[atom]);
+    for (int atom = 0; atom < C::kAtoms; ++atom) issue<Width>(atom, slice, acc.sums[atom], true);
   }
 
   // One step's MMAs stay in flight while the next step's are issued.
+  template <int Width>
+  CUTLASS_DEVICE void pipelined_step(bool is_first, Accumulators<C, Width>& acc) {
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) issue_slice<Width>(slice, acc);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    if (!is_first) release(previous);
+    previous = stage.index;
+  }
+
+  // Each atom's products go to the same scratch registers, and are added to the sums at once. The other warpgroup's
+  // MMAs fill the gap.
+  template <int Width>
+  CUTLASS_DEVICE void promoted_step(Accumulators<C, Width>& acc) {
+#pragma unroll
+    for (int atom = 0; atom < C::kAtoms; ++atom) {
+      Accumulators<C, Width, 1> products;
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) issue<Width>(atom, slice, products.sums[0], slice > 0);
+      cute::warpgroup_commit_batch();
+      promoter.template add<Width>(atom, acc.sums[atom], products.sums[0], [&] {
+        cute::warpgroup_wait<0>();
+        products.fence();
+        if (atom == C::kAtoms - 1) release(stage.index);
+      });
+      acc.fence();
+    }
+    promoter.next_step();
+  }
+
   template <int Width>
   CUTLASS_DEVICE void multiply(int steps, int skipped, Accumulators<C>& result) {
     // Each width has its own registers and starts them at zero. If the widths share an array, ptxas copies and spills
@@ -82,15 +122,13 @@ class MainLoop {
 #pragma unroll 1
     for (; step < steps; ++step, ++stage) {
       s.stages.full[stage.index].wait(stage.phase);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) issue_slice<Width>(slice, acc);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step) release(previous);
-      previous = stage.index;
+      if constexpr (kPromotes) {
+        promoted_step(acc);
+      } else {
+        pipelined_step(step == 0, acc);
+      }
     }
-    cute::warpgroup_wait<0>();
+    if constexpr (!kPromotes) cute::warpgroup_wait<0>();
     acc.fence();
     result.for_each([&](float& sum, int atom, int i) { sum = i < Width / 2 ? acc.sums[atom][i] : 0; });
   }

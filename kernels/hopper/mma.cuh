@@ -19,11 +19,12 @@ template <class Element, int Width, Major A, Major B>
 struct Atom;
 
 // clang-format off
-#define MOE_GEMM_ATOM(n)                                                                                           \
-  template <Major A, Major B> struct Atom<bf16, n, A, B>                                                           \
-      : gmma::MMA_64x##n##x16_F32BF16BF16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {};                                     \
-  template <Major A, Major B> struct Atom<fp16, n, A, B>                                                           \
-      : gmma::MMA_64x##n##x16_F32F16F16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {};
+#define MOE_GEMM_ATOM(n)                                                       \
+  template <Major A, Major B> struct Atom<bf16, n, A, B>                       \
+      : gmma::MMA_64x##n##x16_F32BF16BF16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {}; \
+  template <Major A, Major B> struct Atom<fp16, n, A, B>                       \
+      : gmma::MMA_64x##n##x16_F32F16F16_SS<kGmmaMajor<A>, kGmmaMajor<B>> {};   \
+  template <> struct Atom<e4m3, n, Major::K, Major::K> : gmma::MMA_64x##n##x32_F32E4M3E4M3_SS_TN<> {};
 #define MOE_GEMM_ATOMS(a, b, c, d) MOE_GEMM_ATOM(a) MOE_GEMM_ATOM(b) MOE_GEMM_ATOM(c) MOE_GEMM_ATOM(d)
 MOE_GEMM_ATOMS(8, 16, 24, 32)      MOE_GEMM_ATOMS(40, 48, 56, 64)
 MOE_GEMM_ATOMS(72, 80, 88, 96)     MOE_GEMM_ATOMS(104, 112, 120, 128)
@@ -54,28 +55,28 @@ class Descriptor {
 };
 
 template <class MmaAtom, size_t... I>
-CUTLASS_DEVICE void issue_mma(uint64_t a, uint64_t b, float* sums, cute::index_sequence<I...>) {
-  MmaAtom::fma(a, b, sums[I]...);
+CUTLASS_DEVICE void issue_mma(uint64_t a, uint64_t b, float* sums, bool add, cute::index_sequence<I...>) {
+  MmaAtom::fma(a, b, sums[I]..., gmma::ScaleOut(add));
 }
 
-// sums[0 .. Width / 2) += A B.
+// sums[0 .. Width / 2) += A B, or = A B unless `add`.
 template <class C, int Width>
-CUTLASS_DEVICE void mma(uint64_t a, uint64_t b, float* sums) {
-  issue_mma<Atom<typename C::Element, Width, C::kMajorA, C::kMajorB>>(a, b, sums,
+CUTLASS_DEVICE void mma(uint64_t a, uint64_t b, float* sums, bool add) {
+  issue_mma<Atom<typename C::Element, Width, C::kMajorA, C::kMajorB>>(a, b, sums, add,
                                                                       cute::make_index_sequence<Width / 2>{});
 }
 
 // A thread's share of a tile. sums[atom][4 * j + 2 * h + e] belongs to B's row 8 * j + 2 * (lane % 4) + e and to the
-// row 16 * warp + 8 * h + lane / 4 of the atom's panel of A. Narrower MMAs use the start of each array.
-template <class C, int Width = C::kWidth>
+// row 16 * warp + 8 * h + lane / 4 of the atom's panel of A.
+template <class C, int Width = C::kWidth, int Atoms = C::kAtoms>
 struct Accumulators {
   static constexpr int kCount = Width / 2;
-  float sums[C::kAtoms][kCount];
+  float sums[Atoms][kCount];
 
   template <class F>
   CUTLASS_DEVICE void for_each(F f) {
 #pragma unroll
-    for (int atom = 0; atom < C::kAtoms; ++atom) {
+    for (int atom = 0; atom < Atoms; ++atom) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) f(sums[atom][i], atom, i);
     }

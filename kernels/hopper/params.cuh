@@ -13,6 +13,8 @@ enum class Major { K, MN };                    // an operand's contiguous axis
 enum class Operand { None, A, B };             // names the one that is gathered, or multicast
 enum class Ragged { Rows, Depth };             // the axis along which groups differ
 enum class Gate { None, Split, Interleaved };  // gate and up rows come from two tensor maps, or alternate in one
+// FP8 tensor cores keep about 14 bits of a sum. Promotion adds each step's products in FP32, with block scales or not.
+enum class Promotion { None, Plain, Scaled };
 
 constexpr int kPanelRows = 64;   // a panel is what one MMA atom reads of A in one step
 constexpr int kLineBytes = 128;  // one swizzled line of shared memory
@@ -33,6 +35,24 @@ struct ActivationParams {
   int interleaved;  // whether gate and up gradients alternate
 };
 
+// FP8 scales. A stride is zero along an axis that shares one scale.
+struct RowScales {
+  const float* data;
+  int64_t row_stride, step_stride;
+};
+
+// Row r of A is row first_row + r * row_step of the tensor that the scales describe.
+struct WeightScales {
+  const float* data;
+  int64_t group_stride, row_stride, step_stride;
+  int first_row, row_step;
+
+  template <int BlockRows>
+  __device__ const float* of_row(int group, int row) const {
+    return data + group * group_stride + (first_row + row * row_step) / BlockRows * row_stride;
+  }
+};
+
 struct GemmParams {
   TensorMap a[2], b[2];  // the second holds the up rows, or the second part of a reduction in two parts
   TensorMap out, saved[2];
@@ -43,6 +63,9 @@ struct GemmParams {
   Bias bias;
   Reals input_scale, output_scale;  // by row: applied before and after the bias
   ActivationParams activation;
+  RowScales x_scale;
+  WeightScales w_scale[2];
+  Matrix quantized, quantized_scales;                           // the result of the quantising epilogue
   Matrix preactivation, preactivation_grad, scaled_activation;  // for the backward epilogue
   float* scale_grad;
   int rows, cols, depth;  // the extents of B, of A and of the reduction

@@ -66,11 +66,32 @@ struct WorkQueue {
 
 using WorkCursor = Cursor<WorkQueue::kSlots>;
 
+// One step's block scales: one for each row of B, and one for each warp's 16 rows of A.
+template <int Width>
+struct alignas(16) ScaleSlot {
+  float b[Width], a[16];
+
+  // Puts the four rows that a thread has in every 16 next to each other.
+  __device__ static int position(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
+};
+
+// Scales arrive this many steps at a time, so their ring is that much longer than the stages'.
+constexpr int kScaleBatch = 4;
+
+template <class C, bool = C::kPromotion == Promotion::Scaled>
+struct ScaleRing {};
+
+template <class C>
+struct ScaleRing<C, true> {
+  ScaleSlot<C::kWidth> slots[C::kStages + kScaleBatch];
+};
+
 template <class C>
 struct Shared {
   alignas(1024) char a[C::kStages][C::kPanels * kPanelBytes];
   alignas(1024) char b[C::kStages][C::kWidth * kLineBytes];
   alignas(1024) char staging[C::kConsumers][C::kStoreBuffers][C::kStoreLines * kLineBytes];
+  ScaleRing<C> scales;
   Ring<C::kStages> stages;
   WorkQueue queue;
   Barrier request;  // in a cluster's first block: every block is near the end of its tile
@@ -81,6 +102,12 @@ struct Shared {
 template <class C>
 __device__ int cluster_rank() {
   return blockIdx.x % C::kCluster;
+}
+
+// The first column of an atom, counted within its part if gate and up are split.
+template <class C>
+__device__ int atom_column(const Work& work, int consumer, int atom) {
+  return work.col + (C::kGate == Gate::Split ? consumer : consumer * C::kAtoms + atom) * kPanelRows;
 }
 
 template <class C>

@@ -52,8 +52,10 @@ class TileStore {
   __device__ void next_buffer() { buffer = (buffer + 1) % C::kStoreBuffers; }
 
   // The 16 bytes `chunk` of a line of the present buffer.
-  __device__ char* slot(int line, int chunk) const {
-    return s.staging[consumer][buffer] + line * kLineBytes + (chunk ^ line % 8) * 16;
+  __device__ char* slot(int line, int chunk) const { return slot_of(consumer, line, chunk); }
+
+  __device__ char* slot_of(int owner, int line, int chunk) const {
+    return s.staging[owner][buffer] + line * kLineBytes + (chunk ^ line % 8) * 16;
   }
 
   // Puts the rows from `first` on into the present buffer.

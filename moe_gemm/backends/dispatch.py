@@ -9,8 +9,9 @@ import torch
 
 from moe_gemm.backends import portable, reference
 from moe_gemm.backends.choice import preferred_backend, warn_slow_path
+from moe_gemm.backends.fp8 import ROW_BLOCK, WEIGHT_BLOCK, Scales, dequantize
 from moe_gemm.backends.hopper import gemm as hopper
-from moe_gemm.backends.layout import has_contiguous_axis, is_aligned, is_row_major, row_major_view
+from moe_gemm.backends.layout import aligned, has_contiguous_axis, is_aligned, is_row_major, row_major_view
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device_errors import raise_recorded
 
@@ -69,6 +70,36 @@ def forward(
     if target is not out:
         out.copy_(target)
     return spans
+
+
+def forward_fp8(
+    x: Tensor,
+    w: Tensor,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    zero_gaps: bool,
+    num_sms: int | None,
+    scales: Scales,
+) -> Tensor:
+    """`forward` for FP8 operands. Only Hopper multiplies them as they are; the others dequantise."""
+    name = preferred_backend(x.device)
+    if name == "hopper" and x.numel() and w.numel() and is_aligned(w) and w.shape[1] % 8 == 0:
+        raise_recorded(x.get_device())
+        target = aligned(out)
+        spans = hopper.forward(aligned(x), w, groups, bias, target, zero_gaps, num_sms, scales)
+        if target is not out:
+            out.copy_(target)
+        return spans
+    if x.is_cuda and x.numel() and w.numel():
+        warn_slow_path(
+            "every call dequantises all FP8 weights; the FP8 kernel needs a Hopper GPU, N a multiple of 8, "
+            "and K and w's strides and storage offset multiples of 16"
+        )
+    dtype = torch.bfloat16 if x.is_cuda else torch.float32
+    x = dequantize(x, scales.x, ROW_BLOCK if scales.by_block else None, dtype)
+    w = dequantize(w, scales.w[0], WEIGHT_BLOCK if scales.by_block else None, dtype)
+    return forward(x, w, groups, bias, out, zero_gaps, num_sms)
 
 
 def wgrad(dy: Tensor, x: Tensor, groups: Groups, out: Tensor, accumulate: bool, num_sms: int | None) -> Tensor:

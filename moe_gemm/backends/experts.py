@@ -6,6 +6,22 @@ from dataclasses import dataclass
 import torch
 
 from moe_gemm.activation import Activation
+from moe_gemm.backends.fp8 import ROW_BLOCK, Block
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The scales of a layer with FP8 weights. Without `x`, the layer quantises its input itself."""
+
+    x: torch.Tensor | None
+    w_in: tuple[torch.Tensor, ...]
+    w_out: torch.Tensor
+    fast_accum: bool
+
+    @property
+    def row_block(self) -> Block:
+        """How rows are quantised to suit the weights' recipe."""
+        return ROW_BLOCK if self.w_out.ndim == 3 else None
 
 
 @dataclass(frozen=True)
@@ -20,6 +36,8 @@ class Experts:
     interleaved: bool
     weights_on_input: bool
     num_sms: int | None
+    dtype: torch.dtype  # of the biases, the activations and the result
+    fp8: Quantization | None
     w_in_main_grad: tuple[torch.Tensor | None, ...] = ()  # one for each of `w_in`
     w_out_main_grad: torch.Tensor | None = None
 

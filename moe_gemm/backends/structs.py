@@ -5,7 +5,7 @@ from ctypes import c_int, c_int64, c_void_p
 
 import torch
 
-ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
 """The kernels' names for dtypes."""
 
 

@@ -11,6 +11,7 @@ from moe_gemm.backends.hopper.layer import can_fuse
 from moe_gemm.groups import MAX_EXTENT, Groups
 from moe_gemm.ops import checks, fused_layer, plain_layer
 from moe_gemm.ops.experts_arguments import Options, TensorOrPair, checked_experts
+from moe_gemm.ops.fp8_checks import check_no_grad
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
 
 Tensor = torch.Tensor
@@ -29,7 +30,7 @@ def moe_experts(
     """Sends each token through its k experts and sums their weighted results, without a host sync.
 
     Args:
-        x: [T, H], bfloat16 or float16; on the CPU also float32 or float64.
+        x: [T, H], bfloat16 or float16; on the CPU also float32 or float64; or FP8, with `x_scale`.
         topk_ids: int32 or int64 [T, k]. An id outside [0, E) is skipped and adds exactly zero.
         topk_weights: [T, k], float32 or x's dtype.
         w_in: [E, 2I, H] with the gate rows first, a (gate, up) pair of [E, I, H], or [E, I, H] if ungated.
@@ -41,14 +42,14 @@ def moe_experts(
         [T, H].
     """
     x = checks.autocast("x", x)
-    checks.check_compute_dtype("x", x)
     checks.check_tensor("x", x, "[T, H]", (None, None), x)
     checks.check_tensor("topk_ids", topk_ids, "[T, k]", (x.shape[0], None), x, checks.INDEX_DTYPES)
     if topk_ids.numel() > MAX_EXTENT:
         raise ValueError(f"topk_ids has {topk_ids.numel()} slots; the limit is {MAX_EXTENT}")
-    topk_weights = _checked_weights("topk_weights", topk_weights, "[T, k]", topk_ids.shape, x)
     experts = checked_experts(x, w_in, w_out, weights_on_input, options)
-    out = _checked_out(options.get("out"), x, topk_ids, topk_weights, experts)
+    topk_weights = _checked_weights("topk_weights", topk_weights, "[T, k]", topk_ids.shape, experts)
+    out = options.get("out")
+    _check_gradients_and_out(out, x, topk_ids, topk_weights, experts)
     if _fuses(x, topk_ids.numel(), experts):
         return fused_layer.run(x, topk_ids, topk_weights, experts, out)
     return plain_layer.routed(x, topk_ids, topk_weights, experts, out)
@@ -74,37 +75,41 @@ def grouped_experts(
         x's shape. Rows in no group are zero in a fresh result, and untouched in `out`.
     """
     x = checks.autocast("x", x)
-    checks.check_compute_dtype("x", x)
     experts = checked_experts(x, w_in, w_out, False, options)
     groups = checks.checked_groups(m_sizes, experts.w_out.shape[0], "x", x)
     if row_weights is not None:
-        row_weights = _checked_weights("row_weights", row_weights, "[M]", x.shape[:-1], x).flatten()
-    out = _checked_out(options.get("out"), x, groups.values, row_weights, experts)
+        row_weights = _checked_weights("row_weights", row_weights, "[M]", x.shape[:-1], experts).flatten()
+    out = options.get("out")
+    _check_gradients_and_out(out, x, groups.values, row_weights, experts)
     rows, target = as_matrix(x), None if out is None else as_matrix(out)
     run = fused_layer.run if _fuses(x, rows.shape[0], experts) else plain_layer.grouped
     y = run(rows, groups, row_weights, experts, target)
     return shaped_like(y, x) if out is None else write_back(y, out)
 
 
-def _checked_weights(name: str, weights: Tensor, layout: str, shape: torch.Size, x: Tensor) -> Tensor:
-    checks.check_tensor(name, weights, layout, shape, x, (torch.float32, torch.bfloat16, torch.float16, x.dtype))
+def _checked_weights(name: str, weights: Tensor, layout: str, shape: torch.Size, experts: Experts) -> Tensor:
+    dtypes = (torch.float32, torch.bfloat16, torch.float16, experts.dtype)
+    checks.check_tensor(name, weights, layout, shape, experts.w_out, dtypes)
     # Under autocast they can be of the other 16-bit type, which the kernels do not read.
-    return weights if weights.dtype in (torch.float32, x.dtype) else weights.float()
+    return weights if weights.dtype in (torch.float32, experts.dtype) else weights.float()
 
 
-def _checked_out(
+def _check_gradients_and_out(
     out: Tensor | None, x: Tensor, routing: Tensor, weights: Tensor | None, experts: Experts
-) -> Tensor | None:
-    if out is None:
-        return None
-    checks.check_tensor("out", out, "shaped like x", x.shape, x)
+) -> None:
+    if out is None and experts.fp8 is None:
+        return
     inputs = {"x": x, "the routing": routing, "the routing weights": weights, "w_out": experts.w_out}
     inputs |= {"w_in": experts.w_in[0], "w_in's up part": experts.w_in[-1]}
     inputs |= {"w_in_bias": experts.w_in_bias, "w_out_bias": experts.w_out_bias}
-    checks.check_out(out, *inputs.values())
-    if _has_addresses(x):
-        checks.check_no_overlap(out, **inputs)
-    return out
+    if (fp8 := experts.fp8) is not None:
+        inputs |= {"x_scale": fp8.x, "w_in_scale": fp8.w_in[0], "the up scale": fp8.w_in[-1], "w_out_scale": fp8.w_out}
+        check_no_grad(*inputs.values())
+    if out is not None:
+        checks.check_tensor("out", out, "shaped like x", x.shape, x, (experts.dtype,))
+        checks.check_out(out, *inputs.values())
+        if _has_addresses(x):
+            checks.check_no_overlap(out, **inputs)
 
 
 def _has_addresses(x: Tensor) -> bool:
@@ -120,7 +125,7 @@ def _fuses(x: Tensor, rows: int, experts: Experts) -> bool:
     if can_fuse(experts) and all(w.data_ptr() % 16 == 0 for w in experts.weights):
         return True
     warn_slow_path(
-        "the layer runs unfused; H, I and the weights' strides and storage offsets must be multiples of 8, "
-        "and a (gate, up) pair must share one orientation"
+        "the layer runs unfused; H, I and the weights' strides and storage offsets must be multiples of 8 "
+        "(16 in FP8), and a (gate, up) pair must share one orientation"
     )
     return False

@@ -5,9 +5,11 @@ from typing import TypedDict
 
 import torch
 
-from moe_gemm.activation import Activation
-from moe_gemm.backends.experts import Experts
-from moe_gemm.ops.checks import autocast, check_group_count, check_num_sms, check_tensor
+from moe_gemm.activation import Activation, split_gate
+from moe_gemm.backends.experts import Experts, Quantization
+from moe_gemm.backends.fp8 import FP8
+from moe_gemm.ops.checks import autocast, check_compute_dtype, check_group_count, check_num_sms, check_tensor
+from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_fp8_weight, checked_x_scale
 
 Tensor = torch.Tensor
 TensorOrPair = Tensor | tuple[Tensor, Tensor]
@@ -26,6 +28,10 @@ class Options(TypedDict, total=False):
         num_sms: the most SMs that a GEMM may occupy.
         w_in_main_grad: float32, shaped like `w_in`. Backward adds that weight's gradient to it, and not to `.grad`.
         w_out_main_grad: likewise for `w_out`.
+        w_in_scale: for FP8 weights, in a shape that `grouped_gemm_fp8` takes. A (gate, up) pair has one for each part.
+        w_out_scale: likewise, in the same recipe.
+        x_scale: the scales of an x that is already FP8. The result is then bfloat16, or of `out`'s dtype.
+        fast_accum: as in `grouped_gemm_fp8`.
     """
 
     activation: str | Activation | Callable[[Tensor], Tensor]
@@ -36,6 +42,10 @@ class Options(TypedDict, total=False):
     num_sms: int | None
     w_in_main_grad: TensorOrPair | None
     w_out_main_grad: Tensor | None
+    w_in_scale: TensorOrPair | None
+    w_out_scale: Tensor | None
+    x_scale: Tensor | None
+    fast_accum: bool
 
 
 _OPTION_NAMES = tuple(Options.__annotations__)
@@ -49,9 +59,7 @@ def _parts(name: str, value: TensorOrPair) -> tuple[Tensor, ...]:
     return tuple(value)
 
 
-def _checked_w_in(
-    w_in: TensorOrPair, activation: object, interleaved: bool, x: Tensor, w_out: Tensor
-) -> tuple[Tensor, ...]:
+def _checked_w_in(w_in: TensorOrPair, activation: object, interleaved: bool, w_out: Tensor) -> tuple[Tensor, ...]:
     count, hidden, width = w_out.shape
     parts = tuple(autocast("w_in", part) for part in _parts("w_in", w_in))
     if isinstance(activation, Activation):
@@ -64,11 +72,13 @@ def _checked_w_in(
         raise ValueError("interleaved is True, but there is no gate to interleave; leave it False")
     joined = gated and len(parts) == 1
     for part in parts:
-        check_tensor("w_in", part, "[E, 2I, H]" if joined else "[E, I, H]", (count, (1 + joined) * width, hidden), x)
+        check_tensor(
+            "w_in", part, "[E, 2I, H]" if joined else "[E, I, H]", (count, (1 + joined) * width, hidden), w_out
+        )
     return parts
 
 
-def _checked_w_in_bias(bias: TensorOrPair | None, w_in: Sequence[Tensor], x: Tensor) -> Tensor | None:
+def _checked_w_in_bias(bias: TensorOrPair | None, w_in: Sequence[Tensor], dtype: torch.dtype) -> Tensor | None:
     if bias is None:
         return None
     parts = [autocast("w_in_bias", part) for part in _parts("w_in_bias", bias)]
@@ -76,7 +86,7 @@ def _checked_w_in_bias(bias: TensorOrPair | None, w_in: Sequence[Tensor], x: Ten
         raise ValueError("w_in_bias is a (gate, up) pair, but w_in is one tensor; join the biases in w_in's order")
     count, columns = w_in[0].shape[0], len(w_in) * w_in[0].shape[1] // len(parts)
     for part in parts:
-        check_tensor("w_in_bias", part, "[E, the rows of w_in]", (count, columns), x)
+        check_tensor("w_in_bias", part, "[E, the rows of w_in]", (count, columns), w_in[0], (dtype,))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -91,6 +101,37 @@ def _checked_main_grads(name: str, given: TensorOrPair | None, weights: Sequence
     return parts
 
 
+def _result_dtype(x: Tensor, options: Options) -> torch.dtype:
+    if x.dtype != FP8:
+        check_compute_dtype("x", x)
+        return x.dtype
+    out = options.get("out")
+    return out.dtype if isinstance(out, Tensor) and out.dtype in RESULT_DTYPES else torch.bfloat16
+
+
+def _checked_quantization(
+    x: Tensor, w_in: tuple[Tensor, ...], w_out: Tensor, options: Options
+) -> tuple[tuple[Tensor, ...], Quantization | None]:
+    """The scales, and `w_in` split into a pair if its scales are one."""
+    x_scale, in_scale, out_scale = options.get("x_scale"), options.get("w_in_scale"), options.get("w_out_scale")
+    if (x_scale is not None) != (x.dtype == FP8):
+        raise TypeError(f"x is {x.dtype}; x_scale must be given if and only if x is {FP8}")
+    if w_out.dtype != FP8 and x_scale is None and in_scale is None and out_scale is None:
+        return w_in, None
+    if in_scale is None or out_scale is None:
+        raise TypeError(f"w_out is {w_out.dtype}; an FP8 layer needs {FP8} weights, w_in_scale and w_out_scale")
+    by_block = check_fp8_weight("w_out", w_out, out_scale)
+    scales = _parts("w_in_scale", in_scale)
+    if len(scales) > len(w_in) and not options.get("interleaved") and w_in[0].shape[1] == 2 * w_out.shape[2]:
+        w_in = split_gate(w_in[0], 1, interleaved=False)
+    if len(scales) != len(w_in):
+        raise ValueError("w_in_scale must be a (gate, up) pair if w_in is one, and may be only if w_in has two halves")
+    for part, scale in zip(w_in, scales, strict=True):
+        check_fp8_weight("w_in", part, scale, by_block)
+    x_scale = None if x_scale is None else checked_x_scale(x, x_scale, by_block)
+    return w_in, Quantization(x_scale, scales, out_scale, bool(options.get("fast_accum", False)))
+
+
 def checked_experts(x: Tensor, w_in: TensorOrPair, w_out: Tensor, weights_on_input: bool, options: Options) -> Experts:
     """The layer's arguments after autocast, checked against the rows `x`."""
     for name in options:
@@ -103,23 +144,32 @@ def checked_experts(x: Tensor, w_in: TensorOrPair, w_out: Tensor, weights_on_inp
         raise TypeError(f"activation is {activation!r}; it must be a name, an Activation or a callable")
     interleaved, num_sms = bool(options.get("interleaved", False)), options.get("num_sms")
     check_num_sms(num_sms)
-    w_out = autocast("w_out", w_out)
-    check_tensor("w_out", w_out, "[E, H, I]", (None, x.shape[-1] if x.ndim else None, None), x)
+    w_out, dtype = autocast("w_out", w_out), _result_dtype(x, options)
+    check_tensor(
+        "w_out",
+        w_out,
+        "[E, H, I]",
+        (None, x.shape[-1] if x.ndim else None, None),
+        x,
+        (FP8,) if w_out.dtype == FP8 else (dtype,),
+    )
     check_group_count("w_out", w_out.shape[0])
-    parts = _checked_w_in(w_in, activation, interleaved, x, w_out)
+    parts, fp8 = _checked_quantization(x, _checked_w_in(w_in, activation, interleaved, w_out), w_out, options)
     w_out_bias = options.get("w_out_bias")
     if w_out_bias is not None:
         w_out_bias = autocast("w_out_bias", w_out_bias)
-        check_tensor("w_out_bias", w_out_bias, "[E, H]", w_out.shape[:2], x)
+        check_tensor("w_out_bias", w_out_bias, "[E, H]", w_out.shape[:2], x, (dtype,))
     return Experts(
         parts,
         w_out,
-        _checked_w_in_bias(options.get("w_in_bias"), parts, x),
+        _checked_w_in_bias(options.get("w_in_bias"), parts, dtype),
         w_out_bias,
         activation,
         interleaved,
         bool(weights_on_input),
         num_sms,
+        dtype,
+        fp8,
         _checked_main_grads("w_in_main_grad", options.get("w_in_main_grad"), parts),
         _checked_main_grads("w_out_main_grad", options.get("w_out_main_grad"), (w_out,))[0],
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_gemm.activation import Activation
-from moe_gemm.backends.experts import Experts
+from moe_gemm.backends.experts import Experts, Quantization
 from moe_gemm.backends.hopper import layer, layer_backward
 from moe_gemm.backends.hopper.layer_backward import Gradients
 from moe_gemm.backends.hopper.routing import Indices
@@ -39,36 +39,56 @@ class _Options(NamedTuple):
     interleaved: bool
     weights_on_input: bool
     num_sms: int | None
+    dtype: torch.dtype
+    x_scale: Tensor | None
+    w_in_scale: Tensor | None
+    w_up_scale: Tensor | None
+    w_out_scale: Tensor | None
+    fast_accum: bool
 
 
 _INPUTS = "Tensor x, Tensor? weights, Tensor w_in, Tensor? w_up, Tensor w_out, Tensor? w_in_bias, Tensor? w_out_bias"
-_OPTIONS = "str activation, float alpha, float? limit, float up_offset, bool interleaved, bool on_input, int? num_sms"
+_OPTIONS = (
+    "str activation, float alpha, float? limit, float up_offset, bool interleaved, bool on_input, int? num_sms, "
+    "ScalarType dtype, Tensor? x_scale, Tensor? w_in_scale, Tensor? w_up_scale, Tensor? w_out_scale, bool fast_accum"
+)
 _INPUT_COUNT, _OPTION_COUNT = len(_Inputs._fields), len(_Options._fields)
 
 
 def run(x: Tensor, routing: Tensor | Groups, weights: Tensor | None, experts: Experts, out: Tensor | None) -> Tensor:
     """The layer for top-k ids or for grouped rows."""
-    paired, a = len(experts.w_in) == 2, experts.fused_activation
-    w_up = experts.w_in[1] if paired else None
-    inputs = (x, weights, experts.w_in[0], w_up, experts.w_out, experts.w_in_bias, experts.w_out_bias)
-    options = (a.name, a.alpha, a.limit, a.up_offset, experts.interleaved, experts.weights_on_input, experts.num_sms)
+    a, fp8 = experts.fused_activation, experts.fp8
+    inputs = (x, weights, *_as_two(experts.w_in), experts.w_out, experts.w_in_bias, experts.w_out_bias)
+    scales = (None, None, None, None, False) if fp8 is None else (fp8.x, *_as_two(fp8.w_in), fp8.w_out, fp8.fast_accum)
+    flags = (experts.interleaved, experts.weights_on_input, experts.num_sms, experts.dtype)
+    options = (a.name, a.alpha, a.limit, a.up_offset, *flags, *scales)
     groups = routing.flat() if isinstance(routing, Groups) else (_ROUTED, routing, None, 0)
     if out is not None:
         _FORWARD_OUT(out, *inputs, *options, *groups)
         return out
-    main_grads = (experts.w_in_main_grad[0], experts.w_in_main_grad[1] if paired else None, experts.w_out_main_grad)
+    main_grads = (*_as_two(experts.w_in_main_grad), experts.w_out_main_grad)
     y: Tensor = _FORWARD(*inputs, *options, *groups, *main_grads, needs_grad(*inputs))[0]
     return y
+
+
+def _as_two(parts: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
+    return parts[0], parts[1] if len(parts) == 2 else None
+
+
+def _given(*parts: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(part for part in parts if part is not None)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[_Inputs, Experts, Sequence[Any]]:
     """Splits off the inputs and options that lead every op's arguments."""
     inputs = _Inputs(*arguments[:_INPUT_COUNT])
     o = _Options(*arguments[_INPUT_COUNT : _INPUT_COUNT + _OPTION_COUNT])
-    w_in = (inputs.w_in,) if inputs.w_up is None else (inputs.w_in, inputs.w_up)
+    fp8 = None
+    if o.w_out_scale is not None:
+        fp8 = Quantization(o.x_scale, _given(o.w_in_scale, o.w_up_scale), o.w_out_scale, o.fast_accum)
     activation = Activation(o.activation, alpha=o.alpha, limit=o.limit, up_offset=o.up_offset)
     experts = Experts(
-        w_in,
+        _given(inputs.w_in, inputs.w_up),
         inputs.w_out,
         inputs.w_in_bias,
         inputs.w_out_bias,
@@ -76,6 +96,8 @@ def _unpack(arguments: Sequence[Any]) -> tuple[_Inputs, Experts, Sequence[Any]]:
         o.interleaved,
         o.weights_on_input,
         o.num_sms,
+        o.dtype,
+        fp8,
     )
     return inputs, experts, arguments[_INPUT_COUNT + _OPTION_COUNT :]
 
@@ -89,19 +111,21 @@ def _scratch(x: Tensor, experts: Experts, routing: Tensor | Groups, saves: bool)
     """The pre-activations, with no rows unless they are saved, and the index memory."""
     slots = 0 if isinstance(routing, Groups) else routing.numel()
     rows = x.shape[0] if isinstance(routing, Groups) else slots
-    preactivation = x.new_empty(rows if saves else 0, experts.preactivation_width)
+    preactivation = x.new_empty(rows if saves else 0, experts.preactivation_width, dtype=experts.dtype)
     return preactivation, x.new_empty(Indices.words(experts.w_out.shape[0], slots), dtype=torch.int32)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, experts, rest = _unpack(arguments)
-    return inputs.x.new_empty(inputs.x.shape), *_scratch(inputs.x, experts, _routing(rest), saves=rest[-1])
+    return inputs.x.new_empty(inputs.x.shape, dtype=experts.dtype), *_scratch(
+        inputs.x, experts, _routing(rest), saves=rest[-1]
+    )
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, experts, rest = _unpack(arguments)
     x, routing, saves = inputs.x, _routing(rest), rest[-1]
-    y, (preactivation, memory) = x.new_empty(x.shape), _scratch(x, experts, routing, saves)
+    y, (preactivation, memory) = x.new_empty(x.shape, dtype=experts.dtype), _scratch(x, experts, routing, saves)
     layer.forward(x, routing, inputs.weights, experts, y, True, preactivation if saves else None, memory)
     return y, preactivation, memory
 

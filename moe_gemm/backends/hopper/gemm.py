@@ -2,6 +2,7 @@
 
 import torch
 
+from moe_gemm.backends.fp8 import Scales
 from moe_gemm.backends.hopper import tiles
 from moe_gemm.backends.hopper.launch import Launcher, Rows
 from moe_gemm.backends.hopper.prefetch import prefetch_for
@@ -18,13 +19,14 @@ def forward(
     out: torch.Tensor,
     zero_gaps: bool,
     num_sms: int | None,
+    scales: Scales | None = None,
 ) -> torch.Tensor:
     device, rows, (count, n, _) = device_of(x), x.shape[0], w.shape
     sms = device.usable_sms(num_sms)
-    tile = tiles.for_gemm(rows, count, n, sms)
+    tile = tiles.for_gemm(rows, count, n, sms, promotes=scales is not None and scales.promotes)
     plan, spans = new_plan(x, count, tile.rows)
     run_setup(device, groups, rows, plan, prefetch=prefetch_for(w, rows, sms == device.sm_count))
-    Launcher(device, plan, sms).linear(tile, [Rows(x)], [w], out, bias=bias, zero_gaps=zero_gaps)
+    Launcher(device, plan, sms).linear(tile, [Rows(x)], [w], out, bias=bias, scales=scales, zero_gaps=zero_gaps)
     return spans
 
 

@@ -8,10 +8,12 @@ from typing import Literal
 import torch
 
 from moe_gemm.activation import Activation, split_gate
+from moe_gemm.backends.experts import Experts
+from moe_gemm.backends.fp8 import Scales
 from moe_gemm.backends.hopper import params as maps
-from moe_gemm.backends.hopper.params import ActivationParams, Bias, GemmParams
+from moe_gemm.backends.hopper.params import ActivationParams, Bias, GemmParams, RowScales, WeightScales
 from moe_gemm.backends.hopper.tiles import reads_weights_once
-from moe_gemm.backends.hopper.variant import LINE_BYTES, Job, Operand, Tile, kernel
+from moe_gemm.backends.hopper.variant import LINE_BYTES, Gate, Job, Operand, Promotion, Tile, kernel
 from moe_gemm.backends.layout import is_row_major, row_major_view
 from moe_gemm.backends.structs import Matrix, Plan, Reals
 from moe_gemm.runtime.device import Device
@@ -51,7 +53,11 @@ def _gather(params: GemmParams, rows: Rows) -> None:
     params.gathered, params.gather_index = Matrix.of(rows.matrix), address(rows.index)
 
 
-def _operands(tile: Tile, weights: Sequence[Tensor], parts: Sequence[Rows]) -> GemmParams:
+def _promotion(scales: Scales | None) -> Promotion:
+    return "None" if scales is None or not scales.promotes else "Scaled" if scales.by_block else "Plain"
+
+
+def _operands(tile: Tile, weights: Sequence[Tensor], parts: Sequence[Rows], scales: Scales | None = None) -> GemmParams:
     """Parameters with A and B filled in. Two `parts` are multiplied with one weight each, and summed."""
     params = GemmParams()
     for i, w in enumerate(weights):
@@ -61,6 +67,10 @@ def _operands(tile: Tile, weights: Sequence[Tensor], parts: Sequence[Rows]) -> G
             params.b[i] = maps.rows_map(rows.matrix, tile.box_rows)
         else:
             _gather(params, rows)
+    if scales is not None:
+        params.x_scale = RowScales.of(scales.x)
+        for i, scale in enumerate(scales.w):
+            params.w_scale[i] = WeightScales.of(scale)
     _, params.cols, params.depth = weights[0].shape
     params.rows = len(parts[0])
     params.part_steps = -(-params.depth * weights[0].element_size() // LINE_BYTES)
@@ -85,62 +95,75 @@ class Launcher:
         *,
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
+        scales: Scales | None = None,
         zero_gaps: bool = False,
         follows_gemm: bool = False,
     ) -> None:
         """out = (the sum of part @ weight.T, plus bias) * row_scale.
 
-        `follows_gemm` promises that the previous launch was a GEMM on the same plan, which did not write the weights.
+        `follows_gemm` promises that a GEMM on the same plan came before, and nothing since has written the weights.
         """
-        params = _operands(tile, weights, parts)
-        params.out = maps.ragged_store_map(out, tile.store_lines)
-        params.bias, params.output_scale, params.plan_is_old = (
-            _bias(bias),
-            Reals.of(row_scale),
-            follows_gemm,
-        )
+        w, promotion = weights[0], _promotion(scales)
+        job = Job(w.dtype, out.dtype, "LinearEpilogue", "Rows", _major(w), parts[0].gathered, promotion=promotion)
+        params = _operands(tile, weights, parts, scales)
+        params.out = maps.ragged_store_map(out, job.store_lines)
+        params.bias, params.output_scale = _bias(bias), Reals.of(row_scale)
+        params.plan_is_old = follows_gemm
         if zero_gaps:
             params.zeroed = Matrix.of(out)
-        job = Job(weights[0].dtype, out.dtype, "LinearEpilogue", "Rows", _major(weights[0]), parts[0].gathered)
         self._launch(job, tile, params)
 
     def activate(
         self,
         tile: Tile,
         x: Rows,
-        weights: Sequence[Tensor],
+        experts: Experts,
         out: Tensor,
-        activation: Activation,
         *,
-        interleaved: bool,
-        bias: Tensor | None,
+        out_scale: Tensor | None,
+        scales: Scales | None,
         row_scale: Tensor | None,
         preactivation: Tensor | None,
     ) -> None:
-        """out = activation(x @ w.T * row_scale + bias), where `weights` is (w,) or w's (gate, up) parts.
+        """out = activation(x @ w_in.T * row_scale + w_in_bias); in FP8 with 1 x 128 blocks if given `out_scale`.
 
         `preactivation` receives the activation's argument, always with the gate half first.
         """
-        gate: Literal["None", "Split", "Interleaved"] = "Split" if activation.gated else "None"
+        weights, activation, interleaved = experts.w_in, experts.fused_activation, experts.interleaved
+        gate: Gate = "Split" if activation.gated else "None"
         if activation.gated and len(weights) == 1:
             if interleaved and _major(weights[0]) == "MN":
                 gate = "Interleaved"  # TMA cannot take every other element of the contiguous axis
             else:
                 weights = split_gate(weights[0], 1, interleaved)
-        params = _operands(tile, weights, [x])
-        params.out = maps.ragged_store_map(out, tile.store_lines)
-        params.bias, params.input_scale = _bias(bias), Reals.of(row_scale)
+        params = _operands(tile, weights, [x], scales)
+        params.bias, params.input_scale = _bias(experts.w_in_bias), Reals.of(row_scale)
         if gate == "Split":
-            params.bias.part_stride = params.bias.stride * (1 if interleaved else params.cols)
-            params.bias.stride *= 2 if interleaved else 1
+            first_up_row, row_step = (1, 2) if interleaved else (params.cols, 1)
+            params.bias.part_stride = params.bias.stride * first_up_row
+            params.bias.stride *= row_step
+            if scales is not None and len(scales.w) == 1:
+                params.w_scale[0] = WeightScales.of(scales.w[0], 0, row_step)
+                params.w_scale[1] = WeightScales.of(scales.w[0], first_up_row, row_step)
         params.activation = _activation(activation, interleaved)
+        job = Job(
+            weights[0].dtype,
+            experts.dtype,
+            "ActivationEpilogue" if out_scale is None else "QuantizingEpilogue",
+            major_a=_major(weights[0]),
+            gathered=x.gathered,
+            gate=gate,
+            activation=activation.name,
+            promotion=_promotion(scales),
+        )
+        if out_scale is None:
+            params.out = maps.ragged_store_map(out, job.store_lines)
+        else:
+            params.quantized, params.quantized_scales = Matrix.of(out), Matrix.of(out_scale)
         if preactivation is not None:
             params.saves_preactivation = True
             for i, part in enumerate(preactivation.split(out.shape[1], dim=1)):
-                params.saved[i] = maps.ragged_store_map(part, tile.store_lines)
-        job = Job(
-            out.dtype, out.dtype, "ActivationEpilogue", "Rows", _major(weights[0]), x.gathered, gate, activation.name
-        )
+                params.saved[i] = maps.ragged_store_map(part, job.store_lines)
         self._launch(job, tile, params)
 
     def differentiate(
@@ -174,11 +197,12 @@ class Launcher:
                 slots[0] = maps.reduced_rows_map(rows.matrix)
             else:
                 _gather(params, rows)
-        params.out = maps.stacked_map(out, tile.store_lines * 2 // out.element_size())
+        gathered: Operand = "A" if right.index is not None else left.gathered
+        job = Job(left.matrix.dtype, out.dtype, "PlainEpilogue", "Depth", "MN", gathered)
+        params.out = maps.stacked_map(out, job.store_lines * 2 // out.element_size())
         _, params.rows, params.cols = out.shape
         params.accumulate = accumulate
-        gathered: Operand = "A" if right.index is not None else left.gathered
-        self._launch(Job(left.matrix.dtype, out.dtype, "PlainEpilogue", "Depth", "MN", gathered), tile, params)
+        self._launch(job, tile, params)
 
     def _launch(self, job: Job, tile: Tile, params: GemmParams) -> None:
         groups = self.plan.groups

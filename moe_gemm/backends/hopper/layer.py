@@ -6,6 +6,7 @@ import torch
 
 from moe_gemm.backends.choice import warn_slow_path
 from moe_gemm.backends.experts import Experts
+from moe_gemm.backends.fp8 import FP8, Scales, block_count, empty_quantized
 from moe_gemm.backends.hopper import tiles
 from moe_gemm.backends.hopper.launch import Launcher, Rows
 from moe_gemm.backends.hopper.prefetch import prefetch_for
@@ -13,6 +14,7 @@ from moe_gemm.backends.hopper.routing import Indices, combine, sort_slots
 from moe_gemm.backends.hopper.variant import Tile
 from moe_gemm.backends.layout import aligned, has_aligned_strides, is_row_major, row_major_view
 from moe_gemm.backends.plan import run_setup
+from moe_gemm.backends.quantize import quantize, quantize_job
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
 from moe_gemm.runtime.device_errors import raise_recorded
@@ -23,7 +25,8 @@ Tensor = torch.Tensor
 def can_fuse(experts: Experts) -> bool:
     """Whether the weights' shapes and strides suit the fused kernels. `torch.compile` can trace this."""
     _, hidden, width = experts.w_out.shape
-    if hidden % 8 or width % 8 or hidden == 0 or width == 0:
+    vector = 16 // experts.w_out.element_size()
+    if hidden % vector or width % vector or hidden == 0 or width == 0:
         return False
     same_orientation = is_row_major(experts.w_in[0]) == is_row_major(experts.w_in[-1])
     return same_orientation and all(has_aligned_strides(row_major_view(w)) for w in experts.weights)
@@ -43,10 +46,29 @@ def prepare(experts: Experts, rows: int, index_memory: Tensor) -> tuple[Launcher
     device = device_of(index_memory)
     raise_recorded(device.index)
     sms = device.usable_sms(experts.num_sms)
-    count, hidden, width = experts.w_out.shape
-    first, second = tiles.for_layer(rows, count, hidden, width, sms)
-    indices = Indices(index_memory, count, min(first.rows, second.rows))
+    first, second = tiles.for_layer(rows, experts, sms)
+    indices = Indices(index_memory, experts.w_out.shape[0], min(first.rows, second.rows))
     return Launcher(device, indices.plan, sms), indices, first, second
+
+
+def _route(
+    launcher: Launcher, indices: Indices, x: Tensor, routing: Tensor | Groups, weights: Tensor | None, experts: Experts
+) -> tuple[Rows, Tensor | None]:
+    """Writes the plan, and `weights` in row order if given. Returns the first GEMM's rows, and their FP8 scales."""
+    device, fp8 = launcher.device, experts.fp8
+    rows = x.shape[0] if isinstance(routing, Groups) else routing.numel()
+    prefetch = prefetch_for(experts.w_in[0], rows, launcher.sms == device.sm_count)
+    values, scale, job = x, fp8.x if fp8 else None, None
+    if isinstance(routing, Groups):
+        if fp8 is not None and scale is None:
+            values, scale = quantize(x, fp8.row_block)
+        run_setup(device, routing, rows, indices.plan, prefetch=prefetch)
+        return Rows(values), scale
+    if fp8 is not None and scale is None:
+        values, scale = empty_quantized(x, fp8.row_block)
+        job = quantize_job(x[None], fp8.row_block, values, scale)
+    sort_slots(device, routing.contiguous(), weights, experts.dtype, indices, prefetch, job)
+    return Rows(values, indices.row_tokens), scale
 
 
 def forward(
@@ -65,31 +87,27 @@ def forward(
     weights = None if weights is None else weights.contiguous()
     rows = x.shape[0] if isinstance(routing, Groups) else routing.numel()
     launcher, indices, first, second = prepare(experts, rows, index_memory)
-    prefetch = prefetch_for(experts.w_in[0], rows, launcher.sms == launcher.device.sm_count)
-    if isinstance(routing, Groups):
-        run_setup(launcher.device, routing, rows, indices.plan, prefetch=prefetch)
-        tokens = Rows(x)
-    else:
-        sorts_weights = experts.weights_on_input or preactivation is not None
-        sort_slots(
-            launcher.device, routing.contiguous(), weights if sorts_weights else None, x.dtype, indices, prefetch
-        )
-        tokens = Rows(x, indices.row_tokens)
+    sorts_weights = experts.weights_on_input or preactivation is not None
+    tokens, x_scale = _route(launcher, indices, x, routing, weights if sorts_weights else None, experts)
 
-    hidden = x.new_empty(rows, experts.w_out.shape[2])
+    fp8, width = experts.fp8, experts.w_out.shape[2]
+    by_block = fp8 is not None and fp8.row_block is not None
+    hidden = x.new_empty(rows, width, dtype=FP8 if by_block else experts.dtype)
+    hidden_scale = x.new_empty(rows, block_count(width), dtype=torch.float32) if by_block else None
     launcher.activate(
         first,
         tokens,
-        experts.w_in,
+        experts,
         hidden,
-        experts.fused_activation,
-        interleaved=experts.interleaved,
-        bias=experts.w_in_bias,
+        out_scale=hidden_scale,
+        scales=None if fp8 is None or x_scale is None else Scales(x_scale, fp8.w_in, fp8.fast_accum),
         row_scale=indices.row_weights if experts.weights_on_input else None,
         preactivation=preactivation,
     )
+    if fp8 is not None and not by_block:
+        hidden, hidden_scale = quantize(hidden, None)  # a row's scale needs the whole row, which no tile has
     grouped = tokens.index is None
-    results = target if grouped else x.new_empty(rows, x.shape[1])
+    results = target if grouped else target.new_empty(rows, x.shape[1])
     launcher.linear(
         second,
         [Rows(hidden)],
@@ -97,6 +115,7 @@ def forward(
         results,
         bias=experts.w_out_bias,
         row_scale=weights if grouped else None,
+        scales=None if fp8 is None or hidden_scale is None else Scales(hidden_scale, (fp8.w_out,), fp8.fast_accum),
         zero_gaps=zero_gaps and grouped,
         follows_gemm=True,
     )

@@ -18,6 +18,30 @@ class ActivationParams(ctypes.Structure):
     _fields_ = (("alpha", c_float), ("limit", c_float), ("up_offset", c_float), ("interleaved", c_int))
 
 
+class RowScales(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("row_stride", c_int64), ("step_stride", c_int64))
+
+    @classmethod
+    def of(cls, scale: torch.Tensor) -> "RowScales":
+        return cls(scale.data_ptr(), *scale.stride())
+
+
+class WeightScales(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("group_stride", c_int64),
+        ("row_stride", c_int64),
+        ("step_stride", c_int64),
+        ("first_row", c_int),
+        ("row_step", c_int),
+    )
+
+    @classmethod
+    def of(cls, scale: torch.Tensor, first_row: int = 0, row_step: int = 1) -> "WeightScales":
+        """Axes that the scale lacks get a stride of zero."""
+        return cls(scale.data_ptr(), *(*scale.stride(), 0, 0, 0)[:3], first_row, row_step)
+
+
 class GemmParams(ctypes.Structure):
     _fields_ = (
         ("a", TensorMap * 2),
@@ -32,6 +56,10 @@ class GemmParams(ctypes.Structure):
         ("input_scale", Reals),
         ("output_scale", Reals),
         ("activation", ActivationParams),
+        ("x_scale", RowScales),
+        ("w_scale", WeightScales * 2),
+        ("quantized", Matrix),
+        ("quantized_scales", Matrix),
         ("preactivation", Matrix),
         ("preactivation_grad", Matrix),
         ("scaled_activation", Matrix),

@@ -7,6 +7,7 @@ from ctypes import c_int, c_void_p
 import torch
 
 from moe_gemm.backends.plan import PLAN_THREADS, plan_words
+from moe_gemm.backends.quantize import QuantizeJob
 from moe_gemm.backends.structs import ELEMENTS, Integers, Matrix, Plan, Reals, WeightPrefetch
 from moe_gemm.groups import MAX_GROUPS
 from moe_gemm.runtime.device import Device
@@ -23,6 +24,7 @@ class RoutingParams(ctypes.Structure):
         ("weights", Reals),
         ("plan", Plan),
         ("prefetch", WeightPrefetch),
+        ("quantize", QuantizeJob),
         ("block_counts", c_void_p),
         ("row_tokens", c_void_p),
         ("slot_rows", c_void_p),
@@ -62,8 +64,9 @@ class Indices:
 
 
 @functools.cache
-def routing_kernel(entry: str, dtype: torch.dtype) -> Kernel:
-    return Kernel("routing.cu", entry, (("ELEMENT", ELEMENTS[dtype]),), PLAN_THREADS, 4 * MAX_GROUPS)
+def routing_kernel(entry: str, dtype: torch.dtype, quantizes: bool) -> Kernel:
+    macros = (("ELEMENT", ELEMENTS[dtype]), ("QUANTIZES", int(quantizes)))
+    return Kernel("routing.cu", entry, macros, PLAN_THREADS, 4 * MAX_GROUPS)
 
 
 @functools.cache
@@ -79,8 +82,12 @@ def sort_slots(
     dtype: torch.dtype,
     indices: Indices,
     prefetch: WeightPrefetch,
+    quantize: QuantizeJob | None = None,
 ) -> None:
-    """Fills `indices` from contiguous [T, k] ids; its `row_weights` only if given `weights`, of FP32 or `dtype`."""
+    """Fills `indices` from contiguous [T, k] ids; its `row_weights` only if given `weights`, of FP32 or `dtype`.
+
+    Spare blocks of the same launch do the other two jobs.
+    """
     slots = ids.numel()
     rounds = -(-slots // PLAN_THREADS)
     per_block = slots if slots <= _ONE_BLOCK_SLOTS else -(-rounds // _MOST_BLOCKS) * PLAN_THREADS
@@ -91,9 +98,13 @@ def sort_slots(
     params.row_tokens, params.slot_rows = address(indices.row_tokens), address(indices.slot_rows)
     params.row_weights = 0 if weights is None else address(indices.row_weights)
     params.slots, params.blocks, params.slots_per_block, params.top_k = slots, blocks, per_block, ids.shape[1]
+    if quantize is not None:
+        params.quantize = quantize
     if blocks > 1:
-        routing_kernel("count_slots", dtype).launch(device, blocks, params)
-    routing_kernel("sort_slots", dtype).launch(device, blocks + prefetch.blocks, params)
+        routing_kernel("count_slots", dtype, quantize is not None).launch(device, blocks, params)
+    routing_kernel("sort_slots", dtype, quantize is not None).launch(
+        device, blocks + params.quantize.blocks + prefetch.blocks, params
+    )
 
 
 def combine(

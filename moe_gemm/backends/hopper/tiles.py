@@ -5,6 +5,9 @@ the device, so a wide one wastes no arithmetic on a small group. What it costs i
 weights in flight, and the parallelism of having fewer, larger tiles.
 """
 
+import dataclasses
+
+from moe_gemm.backends.experts import Experts
 from moe_gemm.backends.hopper.variant import Operand, Tile
 
 # The most rows per group, on average, for each size but the last. Real routings give some groups several times that.
@@ -13,6 +16,8 @@ _MEAN_ROWS = (4, 48)
 _PLAIN = (Tile(1, 1, 64), Tile(2, 1, 128), Tile(2, 1, 256, "B"))
 # Two atoms put a gate row and its up row in one thread. Gathered rows cannot be multicast, so the weights are.
 _GATHERING = (Tile(1, 2, 64), Tile(2, 2, 128, width_step=8), Tile(2, 2, 128, "A", width_step=8))
+# FP8 sums that are promoted take a second set of registers, which the two atoms of a narrower tile can share.
+_PROMOTING = (*_PLAIN[:2], _GATHERING[2])
 
 
 def _size(rows: int, groups: int, cols: int, sms: int) -> int:
@@ -32,14 +37,19 @@ def reads_weights_once(rows: int, groups: int) -> bool:
     return rows <= _MEAN_ROWS[0] * groups
 
 
-def for_gemm(rows: int, groups: int, n: int, sms: int) -> Tile:
-    return _PLAIN[_size(rows, groups, n, sms)]
+def for_gemm(rows: int, groups: int, n: int, sms: int, *, promotes: bool) -> Tile:
+    return (_PROMOTING if promotes else _PLAIN)[_size(rows, groups, n, sms)]
 
 
-def for_layer(rows: int, groups: int, hidden: int, width: int, sms: int) -> tuple[Tile, Tile]:
+def for_layer(rows: int, experts: Experts, sms: int) -> tuple[Tile, Tile]:
     """The tiles of the GEMMs that gather and of those that do not. They hold the same rows, and so share a plan."""
+    (groups, hidden, width), fp8 = experts.w_out.shape, experts.fp8
     size = _size(rows, groups, max(hidden, width), sms)
-    return _GATHERING[size], _PLAIN[size]
+    first, by_block = _GATHERING[size], fp8 is not None and fp8.row_block is not None
+    if by_block:
+        # Requantising needs a tile with exactly one block of 128 results.
+        first = dataclasses.replace(first, consumers=2, atoms=2 if experts.fused_activation.gated else 1)
+    return first, (_PROMOTING if by_block or (fp8 is not None and not fp8.fast_accum) else _PLAIN)[size]
 
 
 def for_wgrad(gathered: Operand, sms: int) -> Tile:

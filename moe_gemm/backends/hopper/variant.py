@@ -16,6 +16,8 @@ _STORE_BUFFERS = 2
 _BARRIER_BYTES = 1024
 
 Operand = Literal["None", "A", "B"]
+Gate = Literal["None", "Split", "Interleaved"]
+Promotion = Literal["None", "Plain", "Scaled"]
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,6 @@ class Tile:
         """The rows of B in one TMA copy: fewer read less past a group's end, but take more instructions."""
         return 32 if self.width % 32 == 0 and self.width > 64 else 16
 
-    @property
-    def store_lines(self) -> int:
-        return min(self.width, 64)
-
 
 @dataclass(frozen=True)
 class Job:
@@ -58,18 +56,27 @@ class Job:
 
     element: torch.dtype
     output: torch.dtype
-    epilogue: Literal["PlainEpilogue", "LinearEpilogue", "ActivationEpilogue", "BackwardEpilogue"]
+    epilogue: Literal["PlainEpilogue", "LinearEpilogue", "ActivationEpilogue", "QuantizingEpilogue", "BackwardEpilogue"]
     ragged: Literal["Rows", "Depth"] = "Rows"
     major_a: Literal["K", "MN"] = "K"
     gathered: Operand = "None"
-    gate: Literal["None", "Split", "Interleaved"] = "None"
+    gate: Gate = "None"
     activation: str = "void"
+    promotion: Promotion = "None"
+
+    @property
+    def store_lines(self) -> int:
+        """The lines of a staging buffer. Block scales need some of that room."""
+        return 32 if self.promotion == "Scaled" else 64
 
 
 @functools.cache
 def kernel(job: Job, tile: Tile) -> Kernel:
     stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES
-    other_bytes = tile.consumers * _STORE_BUFFERS * tile.store_lines * LINE_BYTES + _BARRIER_BYTES
+    other_bytes = tile.consumers * _STORE_BUFFERS * job.store_lines * LINE_BYTES + _BARRIER_BYTES
+    if job.promotion == "Scaled":
+        slot_bytes = 4 * (tile.width + 16)  # ScaleSlot; there are four more of them than stages
+        stage_bytes, other_bytes = stage_bytes + slot_bytes, other_bytes + 4 * slot_bytes
     stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
     shared_bytes = stages * stage_bytes + other_bytes
     macros: dict[str, str | int] = {
@@ -82,6 +89,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "MAJOR_B": "K" if job.ragged == "Rows" else "MN",
         "GATHERED": job.gathered,
         "GATE": job.gate,
+        "PROMOTION": job.promotion,
         "MULTICAST": tile.multicast,
         "CLUSTERED": tile.cluster - 1,
         "CONSUMERS": tile.consumers,
@@ -90,7 +98,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "WIDTH_STEP": tile.width_step,
         "BOX_ROWS": tile.box_rows,
         "STAGES": stages,
-        "STORE_LINES": tile.store_lines,
+        "STORE_LINES": job.store_lines,
         "SHARED_BYTES": shared_bytes,
     }
     return Kernel("hopper.cu", "hopper_gemm", tuple(macros.items()), 128 * (1 + tile.consumers), shared_bytes)
