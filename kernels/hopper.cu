@@ -1,8 +1,7 @@
 // The persistent, warp-specialised grouped GEMM for SM90.
 //
 // Warpgroup 0 produces: its warp 0 schedules, warp 1 loads one operand by TMA, and warps 2 and 3 either gather the
-// other, or load it by TMA and zero the rows in no group. Block scales come with the gather, or from warp 3. The other
-// warpgroups multiply and run the epilogue.
+// other, or load it by TMA and zero the rows in no group. The other warpgroups multiply and run the epilogue.
 #include <cutlass/cutlass.h>
 // cutlass.h comes first: it defines what the other headers need under NVRTC.
 #include <cutlass/arch/reg_reconfig.h>
@@ -54,22 +53,28 @@ static_assert(Config::kGathered == Operand::None || Config::kGathered != Config:
 static_assert(Config::kGathered != Operand::A || Config::kRagged == Ragged::Depth, "weights are not gathered");
 static_assert(sizeof(Shared<Config>) <= SHARED_BYTES);
 
+template <class C, Operand Side, bool IsFirst>
+CUTLASS_DEVICE void run_tma_loader(const GemmParams& p, Shared<C>& s) {
+  // Block scales come with B, unless the gather needs that loader's registers.
+  constexpr bool kCopiesScales =
+      C::kPromotion == Promotion::Scaled && (Side == Operand::B || C::kGathered == Operand::B);
+  if (kCopiesScales || cute::elect_one_sync()) run_loader<C, TmaLoad<C, Side>, IsFirst, kCopiesScales>(p, s);
+}
+
 template <class C>
 CUTLASS_DEVICE void produce(const GemmParams& p, Shared<C>& s, int warp) {
-  constexpr Operand kFirst = C::kGathered == Operand::A ? Operand::B : Operand::A;
   if (warp == 0) {
     run_scheduler(p, s);
   } else if (warp == 1) {
-    if (cute::elect_one_sync()) run_loader<C, TmaLoad<C, kFirst>, true>(p, s);
+    run_tma_loader<C, C::kGathered == Operand::A ? Operand::B : Operand::A, true>(p, s);
   } else if constexpr (C::kGathered != Operand::None && C::kRagged == Ragged::Depth) {
-    run_loader<C, GatherDepth<C, C::kGathered>, false>(p, s);
+    run_loader<C, GatherDepth<C, C::kGathered>, false, false>(p, s);
   } else if constexpr (C::kGathered != Operand::None) {
-    run_loader<C, GatherRows<C>, false>(p, s);
+    run_loader<C, GatherRows<C>, false, false>(p, s);
   } else if (warp == 2) {
-    if (cute::elect_one_sync()) run_loader<C, TmaLoad<C, Operand::B>, false>(p, s);
-  } else {
-    if constexpr (C::kPromotion == Promotion::Scaled) run_loader<C, NoOperand, false>(p, s);
-    if (C::kRagged == Ragged::Rows && p.zeroed.data) zero_rows_in_no_group<typename C::Output>(p);
+    run_tma_loader<C, Operand::B, false>(p, s);
+  } else if (C::kRagged == Ragged::Rows && p.zeroed.data) {
+    zero_rows_in_no_group<typename C::Output>(p);
   }
 }
 
@@ -90,12 +95,12 @@ CUTLASS_DEVICE void consume(const GemmParams& p, Shared<C>& s, int consumer) {
 
 template <class C>
 CUTLASS_DEVICE void prepare(const GemmParams& p, Shared<C>& s) {
-  // A TMA loader arrives once, and every thread of the other loaders arrives for itself.
-  constexpr int kTmaLoaders = C::kGathered == Operand::None ? 2 : 1;
-  constexpr int kCopyWarps = C::kGathered != Operand::None ? 2 : C::kPromotion == Promotion::Scaled;
+  // A TMA loader arrives once, and so does every thread that gathers or copies scales.
+  constexpr int kGatherWarps = C::kGathered == Operand::None ? 0 : kGatherThreads / 32,
+                kTmaLoaders = kGatherWarps ? 1 : 2;
   constexpr int kConsumerWarps = 4 * C::kConsumers;
-  s.stages.init(kTmaLoaders + 32 * kCopyWarps, kConsumerWarps * C::kCluster);
-  s.queue.ring.init(1, kTmaLoaders + kCopyWarps + kConsumerWarps);
+  s.stages.init(kTmaLoaders + 32 * (kGatherWarps + (C::kPromotion == Promotion::Scaled)), kConsumerWarps * C::kCluster);
+  s.queue.ring.init(1, kTmaLoaders + kGatherWarps + kConsumerWarps);
   if (threadIdx.x == 0) s.request.init(C::kCluster), s.mail.init(1);
   cutlass::arch::fence_barrier_init();
   if (threadIdx.x == 32) {

@@ -24,7 +24,7 @@ class TmaLoad {
 
  public:
   static constexpr Operand kSide = Side;
-  static constexpr bool kByWarps = false;
+  static constexpr bool kGathers = false;
 
   __device__ TmaLoad(const GemmParams& p, const Work& work) : p(p), work(work) {}
 
@@ -67,7 +67,7 @@ class TmaLoad {
 // a register of its own, which prepare() fills before the stage is free.
 template <int Passes>
 struct Gather {
-  static constexpr bool kByWarps = true;
+  static constexpr bool kGathers = true;
   const int line = threadIdx.x % kGatherThreads / 8, chunk = threadIdx.x % 8;
   const char* sources[Passes];
 
@@ -178,31 +178,26 @@ class GatherDepth : public Gather<C::kDepth / kGatherLines> {
   }
 };
 
-// For a warp that copies only scales.
-struct NoOperand {
-  static constexpr Operand kSide = Operand::None;
-  static constexpr bool kByWarps = true;
-
-  __device__ NoOperand(const GemmParams&, const Work&) {}
-  __device__ void prepare(int) const {}
-  __device__ void issue(char*, Barrier&, int) const {}
-};
-
 constexpr int kClaimLead = 4;  // steps
 
-// A loader's whole life. The block's first loader also tells the scheduler when to claim the next tile, which is as
-// late as hides the claim's latency.
-template <class C, class Load, bool IsFirst>
+// A loader's whole life. Whole warps call it if they gather or copy scales, and otherwise one thread. The block's first
+// loader also tells the scheduler when to claim the next tile, which is as late as hides the claim's latency.
+template <class C, class Load, bool IsFirst, bool CopiesScales>
 CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
+  constexpr bool kByWarps = Load::kGathers || CopiesScales;
+  const auto is_issuer = [] { return !CopiesScales || cute::elect_one_sync(); };
   // Weights do not come from the previous kernel, so with an old plan they can stream in while it finishes.
-  if (!(Load::kSide == Operand::A && C::kRagged == Ragged::Rows && p.plan_is_old)) wait_for_previous_kernel();
+  constexpr bool kOnlyWeights = Load::kSide == Operand::A && C::kRagged == Ragged::Rows && !CopiesScales;
+  if (!(kOnlyWeights && p.plan_is_old)) wait_for_previous_kernel();
   if (IsFirst) release_next_kernel();
   Cursor<C::kStages> stage{1};
   WorkCursor cursor{0};
-  ScaleLoad<C, Load::kByWarps && C::kPromotion == Promotion::Scaled> scales;
-  for (Work work; s.queue.template pop<Load::kByWarps>(cursor, work);) {
+  ScaleLoad<C, CopiesScales> scales;
+  for (Work work; s.queue.template pop<kByWarps>(cursor, work);) {
     const int steps = step_count<C>(p, work), request_step = max(steps - kClaimLead, 0);
-    const auto request = [&] { C::kCluster > 1 ? s.request.arrive(0, true) : s.request.arrive(); };
+    const auto request = [&] {
+      if (is_issuer()) C::kCluster > 1 ? s.request.arrive(0, true) : s.request.arrive();
+    };
     if (IsFirst && steps == 0) request();
     scales.start(p, work);
     Load load(p, work);
@@ -212,12 +207,12 @@ CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
       load.prepare(step);
       s.stages.empty[stage.index].wait(stage.phase);
       Barrier& full = s.stages.full[stage.index];
-      load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], full, step);
+      if (is_issuer()) load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], full, step);
       scales.issue(p, s, work, step);
-      if (Load::kByWarps) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+      if (kByWarps) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
     }
   }
-  if (Load::kByWarps) asm volatile("cp.async.wait_all;" ::: "memory");
+  if (kByWarps) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace moe_gemm

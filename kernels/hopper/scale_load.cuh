@@ -16,7 +16,7 @@ struct ScaleLoad {
 template <class C>
 class ScaleLoad<C, true> {
   static constexpr bool kGathers = C::kGathered == Operand::B;
-  static constexpr int kWarps = kGathers ? 2 : 1, kSlots = C::kStages + kScaleBatch;
+  static constexpr int kSlots = C::kStages + kScaleBatch;
   Cursor<kSlots> slot{0};
   int tokens[kGathers ? div_up(C::kWidth, 32) : 1];  // of the rows 32 * i + lane
 
@@ -36,18 +36,25 @@ class ScaleLoad<C, true> {
   __device__ void issue(const GemmParams& p, Shared<C>& s, const Work& work, int first_step) {
     const int index = slot.index + lane_index() % kScaleBatch, step = first_step + lane_index() % kScaleBatch;
     ++slot;
+    __syncwarp();
     if (first_step % kScaleBatch) return;
     auto& target = s.scales.slots[index < kSlots ? index : index - kSlots];
-    const int first = threadIdx.x % (32 * kWarps) / kScaleBatch, rows = step < p.steps ? work.rows : 0;
+    const int first = lane_index() / kScaleBatch, rows = step < p.steps ? work.rows : 0;
     const float* column = p.x_scale.data + step * p.x_scale.step_stride;
+    // Unrolled, the addresses would be kept from step to step, and spill.
+#pragma unroll 1
+    for (int base = 0; base < work.rows; base += 32) {
+      int held = 0;
 #pragma unroll
-    for (int i = 0; i < C::kWidth / (8 * kWarps); ++i) {
-      const int row = first + 8 * kWarps * i;
-      const int token = kGathers ? __shfl_sync(kWholeWarp, tokens[kGathers ? i / 2 : 0], row % 32) : work.row + row;
-      if (row < rows) copy(target.b + target.position(row), column + token * p.x_scale.row_stride);
+      for (int i = 0; kGathers && i < div_up(C::kWidth, 32); ++i) held = base == 32 * i ? tokens[i] : held;
+#pragma unroll
+      for (int offset = first; offset < first + 32; offset += 8) {
+        const int row = base + offset, token = kGathers ? __shfl_sync(kWholeWarp, held, offset) : work.row + row;
+        if (row < rows) copy(target.b + base + target.position(offset), column + token * p.x_scale.row_stride);
+      }
     }
 #pragma unroll 1
-    for (int slice = first; slice < 4 * C::kPanels && step < p.steps; slice += 8 * kWarps) {
+    for (int slice = first; slice < 4 * C::kPanels && step < p.steps; slice += 8) {
       const int atom = slice / 4 % C::kAtoms, col = atom_column<C>(work, slice / 4 / C::kAtoms, atom) + slice % 4 * 16;
       const WeightScales& w = p.w_scale[C::kGate == Gate::Split ? atom : 0];
       if (col < p.cols) copy(target.a + slice, w.of_row<kScaleBlock>(work.group, col) + step * w.step_stride);

@@ -78,7 +78,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         slot_bytes = 4 * (tile.width + 16)  # ScaleSlot; there are four more of them than stages
         stage_bytes, other_bytes = stage_bytes + slot_bytes, other_bytes + 4 * slot_bytes
     stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
-    shared_bytes = stages * stage_bytes + other_bytes
+    shared_bytes = -(-(stages * stage_bytes + other_bytes) // 1024) * 1024  # the struct's alignment
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[job.element],
         "OUTPUT": ELEMENTS[job.output],
