@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from moe_gemm.activation import Activation
-from moe_gemm.nn.gate_up import GateUp, as_argument, as_option, parts_of
+from moe_gemm.nn import quantization as fp8
+from moe_gemm.nn.gate_up import GateUp, Held, as_argument, as_option, hold, parts_of
+from moe_gemm.nn.loading import fit_state_dict
 from moe_gemm.nn.main_grad import with_main_grads
+from moe_gemm.nn.sharing import shared, shared_scales
 from moe_gemm.ops.experts import moe_experts
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -22,6 +25,8 @@ class MoEExperts(nn.Module):
         activation: a name, an `Activation`, or a callable from the first GEMM's result [rows, 2I or I] to [rows, I].
         gated: whether a callable activation takes 2I values or I. Named activations already say.
         bias: add `w_in_bias` [E, 2I or I] and `w_out_bias` [E, H].
+        quantization: "fp8_row" or "fp8_block" for FP8 weights with FP32 scales. `dtype` then applies to the biases.
+        fast_accum: with row-wise FP8, keep sums in the tensor cores' narrow accumulators.
         interleaved: gate and up rows alternate in `w_in`, rather than forming two halves.
         weights_on_input: the routing weight scales an expert's input rather than its output.
         num_sms: the most SMs that a GEMM may use.
@@ -29,8 +34,11 @@ class MoEExperts(nn.Module):
     """
 
     w_in: nn.Parameter | GateUp
+    w_out: nn.Parameter
     w_in_bias: nn.Parameter | GateUp | None
     w_out_bias: nn.Parameter | None
+    w_in_scale: Held | None
+    w_out_scale: torch.Tensor | None
 
     def __init__(
         self,
@@ -41,6 +49,8 @@ class MoEExperts(nn.Module):
         activation: ActivationLike = "swiglu",
         gated: bool | None = None,
         bias: bool = False,
+        quantization: str | None = None,
+        fast_accum: bool = False,
         interleaved: bool = False,
         weights_on_input: bool = False,
         num_sms: int | None = None,
@@ -55,6 +65,8 @@ class MoEExperts(nn.Module):
                 raise TypeError(f"{name} is {size!r}; it must be an int")
             if size < 1:
                 raise ValueError(f"{name} is {size}; it must be positive")
+        if dtype is not None and fp8.is_fp8(dtype):
+            raise TypeError(f"dtype is {dtype}; for FP8 weights pass quantization='fp8_row' or 'fp8_block'")
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
@@ -65,14 +77,20 @@ class MoEExperts(nn.Module):
         self.interleaved = interleaved
         self.weights_on_input = weights_on_input
         self.num_sms = num_sms
+        self.fast_accum = fast_accum
         self.accumulate_main_grad = accumulate_main_grad
 
         def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype), quantization is None)
 
         width = intermediate_size * (2 if self.gated else 1)
-        self.w_in = parameter(width, hidden_size)
-        self.w_out = parameter(hidden_size, intermediate_size)
+        for name, shape in (("w_in", (width, hidden_size)), ("w_out", (hidden_size, intermediate_size))):
+            if quantization is None:
+                weight, scale = parameter(*shape), None
+            else:
+                weight, scale = fp8.allocate((num_experts, *shape), fp8.block_of(quantization), device)
+            self.register_parameter(name, weight)
+            self.register_buffer(f"{name}_scale", scale)
         self.register_parameter("w_in_bias", parameter(width) if bias else None)
         self.register_parameter("w_out_bias", parameter(hidden_size) if bias else None)
         self.reset_parameters()
@@ -87,6 +105,9 @@ class MoEExperts(nn.Module):
         gated: bool | None = None,
         w_in_bias: torch.Tensor | Pair | None = None,
         w_out_bias: torch.Tensor | None = None,
+        w_in_scale: torch.Tensor | Pair | None = None,
+        w_out_scale: torch.Tensor | None = None,
+        fast_accum: bool = False,
         interleaved: bool = False,
         weights_on_input: bool = False,
         num_sms: int | None = None,
@@ -95,7 +116,8 @@ class MoEExperts(nn.Module):
         """Wraps existing weights without a copy. The shapes are those of `moe_experts`; pass `w.mT` for the other way.
 
         An `nn.Parameter` is shared as it is, gradient included. Any other tensor, a view of a parameter too, becomes a
-        new parameter on the same storage, with the same `requires_grad` and a gradient of its own.
+        new parameter on the same storage, with the same `requires_grad` and a gradient of its own. FP8 weights
+        need both scales, and no parameter of their module requires a gradient.
         """
         if not isinstance(w_out, torch.Tensor):
             raise TypeError(f"w_out is a {type(w_out).__name__}; it must be a tensor")
@@ -111,6 +133,7 @@ class MoEExperts(nn.Module):
             intermediate,
             activation=activation,
             gated=gated,
+            fast_accum=fast_accum,
             interleaved=interleaved,
             weights_on_input=weights_on_input,
             num_sms=num_sms,
@@ -125,27 +148,50 @@ class MoEExperts(nn.Module):
             raise ValueError("w_in_bias is a (gate, up) pair, but w_in is one tensor; join the biases in w_in's order")
 
         width = intermediate * (2 if module.gated else 1)
-        module.w_out = _shared("w_out", w_out, (experts, hidden, intermediate), w_out)
-        # A name cannot turn from a parameter into a submodule without being deleted first.
-        del module.w_in
-        module.w_in = _shared_or_pair("w_in", w_in, (experts, width, hidden), w_out)
-        if w_in_bias is not None:
-            del module.w_in_bias
-            module.w_in_bias = _shared_or_pair("w_in_bias", w_in_bias, (experts, width), w_out)
-        if w_out_bias is not None:
-            module.w_out_bias = _shared("w_out_bias", w_out_bias, (experts, hidden), w_out)
+        hold(module, "w_out", *shared("w_out", w_out, (experts, hidden, intermediate), w_out))
+        hold(module, "w_in", *shared("w_in", w_in, (experts, width, hidden), w_out))
+        for name, bias, size in (("w_in_bias", w_in_bias, width), ("w_out_bias", w_out_bias, hidden)):
+            if bias is not None:
+                hold(module, name, *shared(name, bias, (experts, size), w_out))
+        if fp8.is_fp8(w_out.dtype) or w_in_scale is not None or w_out_scale is not None:
+            hold(module, "w_out_scale", *shared_scales("w_out", w_out_scale, (w_out,), False, None))
+            halves, by_block = module.gated and not interleaved, module.quantization == "fp8_block"
+            hold(module, "w_in_scale", *shared_scales("w_in", w_in_scale, parts_of(module.w_in), halves, by_block))
         return module
+
+    @property
+    def quantization(self) -> str | None:
+        """None, "fp8_block", or "fp8_row", which covers per-tensor scales too."""
+        return None if self.w_out_scale is None else fp8.quantization_of(self.w_out_scale)
+
+    def quantize(self, quantization: str) -> Self:
+        """Replaces the weights with FP8 ones, "fp8_row" or "fp8_block", for inference. Returns the module."""
+        block = fp8.block_of(quantization)
+        if self.quantization not in (None, quantization):
+            raise ValueError(
+                f"quantization is {quantization!r}, but the module is already {self.quantization!r}; "
+                "rounding twice loses accuracy, so start again from the 16-bit weights"
+            )
+        # The smaller weight goes first, and the memory that it gives up holds most of the other's result.
+        for name in ("w_out", "w_in"):
+            if getattr(self, f"{name}_scale") is None:
+                values, scales = zip(*(fp8.convert(w, block) for w in parts_of(getattr(self, name))), strict=True)
+                hold(self, name, *values)
+                hold(self, f"{name}_scale", *scales)
+        for name in ("w_in_bias", "w_out_bias"):
+            if any(bias.requires_grad for bias in parts_of(getattr(self, name))):
+                hold(self, name, *map(fp8.frozen, parts_of(getattr(self, name))))
+        return self
 
     def reset_parameters(self) -> None:
         """Draws each expert's weights and biases as `nn.Linear` does."""
-        for held, fan_in in (
-            (self.w_in, self.hidden_size),
-            (self.w_in_bias, self.hidden_size),
-            (self.w_out, self.intermediate_size),
-            (self.w_out_bias, self.intermediate_size),
-        ):
-            for tensor in parts_of(held):
-                nn.init.uniform_(tensor, -(fan_in**-0.5), fan_in**-0.5)
+        for name, fan_in in (("w_in", self.hidden_size), ("w_out", self.intermediate_size)):
+            bound, scales = fan_in**-0.5, parts_of(getattr(self, f"{name}_scale"))
+            for tensor in (*parts_of(getattr(self, name)), *parts_of(getattr(self, f"{name}_bias"))):
+                if fp8.is_fp8(tensor.dtype):
+                    fp8.fill_uniform(tensor, scales, bound)
+                else:
+                    nn.init.uniform_(tensor, -bound, bound)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Maps x [T, H], with ids and weights [T, k], to [T, H]. Ids outside [0, E) are skipped."""
@@ -164,25 +210,30 @@ class MoEExperts(nn.Module):
             interleaved=self.interleaved,
             w_in_bias=as_option(parts_of(self.w_in_bias)),
             w_out_bias=self.w_out_bias,
+            w_in_scale=as_option(parts_of(self.w_in_scale)),
+            w_out_scale=self.w_out_scale,
+            fast_accum=self.fast_accum,
             weights_on_input=self.weights_on_input,
             num_sms=self.num_sms,
             w_in_main_grad=as_option(w_in_main_grad),
             w_out_main_grad=w_out_main_grad[0] if w_out_main_grad else None,
         )
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if self.quantization is not None:
+            kept = [t for held in (self.w_in, self.w_out, self.w_in_scale, self.w_out_scale) for t in parts_of(held)]
+            fn = fp8.without_casts(fn, kept)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # The constructor always makes one tensor, and must be able to load what a module of pairs has saved.
-        for name in ("w_in", "w_in_bias"):
-            keys = [f"{prefix}{name}.gate", f"{prefix}{name}.up"]
-            if isinstance(getattr(self, name), torch.Tensor) and all(key in state_dict for key in keys):
-                joined = torch.stack([state_dict.pop(key) for key in keys], dim=2 if self.interleaved else 1)
-                state_dict[prefix + name] = joined.flatten(1, 2)
+        fit_state_dict(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         shown = ["num_experts", "hidden_size", "intermediate_size"]
         shown += [] if isinstance(self.activation, nn.Module) else ["activation"]
-        options = ("interleaved", "weights_on_input", "num_sms", "accumulate_main_grad")
+        options = ("quantization", "fast_accum", "interleaved", "weights_on_input", "num_sms", "accumulate_main_grad")
         shown += [name for name in options if getattr(self, name)]
         biased = self.w_in_bias is not None or self.w_out_bias is not None
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown) + (", bias=True" if biased else "")
@@ -201,27 +252,3 @@ def _is_gated(activation: object, gated: bool | None) -> bool:
             "or gated=False if it keeps the shape"
         )
     return gated
-
-
-def _shared(name: str, tensor: object, shape: tuple[int, ...], w_out: torch.Tensor) -> nn.Parameter:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-    if tensor.shape != shape:
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; with this activation, w_out {list(w_out.shape)} needs "
-            f"{list(shape)}. Pass weights that are stored the other way round as w.mT"
-        )
-    if tensor.device != w_out.device:
-        raise ValueError(f"{name} is on {tensor.device} but w_out is on {w_out.device}; move one to the other")
-    if not tensor.is_floating_point():
-        raise TypeError(f"{name} is {tensor.dtype}; it must be floating point")
-    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor.detach(), tensor.requires_grad)
-
-
-def _shared_or_pair(name: str, given: object, shape: tuple[int, ...], w_out: torch.Tensor) -> nn.Parameter | GateUp:
-    if not isinstance(given, tuple | list):
-        return _shared(name, given, shape, w_out)
-    if len(given) != 2:
-        raise ValueError(f"{name} has {len(given)} items; it must be one tensor or a (gate, up) pair")
-    half = (shape[0], shape[1] // 2, *shape[2:])
-    return GateUp(_shared(f"{name}[0]", given[0], half, w_out), _shared(f"{name}[1]", given[1], half, w_out))

@@ -1,0 +1,76 @@
+"""Fits a saved `MoEExperts` to the one that loads it.
+
+The constructor makes one tensor per weight and one scale per row or block. It must still be able to load whatever a
+module from `from_weights` has saved.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from moe_gemm.backends.fp8 import BLOCK, block_count
+from moe_gemm.nn.gate_up import hold, parts_of
+from moe_gemm.nn.quantization import is_fp8, quantization_of
+
+if TYPE_CHECKING:
+    from moe_gemm.nn.experts import MoEExperts
+
+
+def fit_state_dict(experts: "MoEExperts", state: dict[str, Any], prefix: str) -> None:
+    """Rewrites the entries of `state` under `prefix`. It raises before any of the module's tensors is written."""
+    for name in ("w_in", "w_out"):
+        _check_dtypes(parts_of(getattr(experts, name))[0].dtype, state, prefix + name)
+        if experts.quantization is not None:
+            _fit_scales(experts, state, prefix, name)
+    for name in ("w_in", "w_in_bias", "w_in_scale"):
+        keys = _keys(prefix + name)[1:]
+        if not isinstance(getattr(experts, name), torch.Tensor) or not all(key in state for key in keys):
+            continue
+        if name == "w_in_scale" and experts.quantization == "fp8_block" and not _grids_join(experts, prefix):
+            shape = (experts.num_experts, block_count(experts.intermediate_size), block_count(experts.hidden_size))
+            hold(experts, name, *(parts_of(experts.w_in_scale)[0].new_empty(shape) for _ in keys))
+        else:
+            joined = torch.stack([state.pop(key) for key in keys], dim=2 if experts.interleaved else 1)
+            state[prefix + name] = joined.flatten(1, 2)
+
+
+def _keys(key: str) -> list[str]:
+    return [key, f"{key}.gate", f"{key}.up"]
+
+
+def _saved(state: dict[str, Any], key: str) -> list[tuple[str, torch.Tensor]]:
+    return [(each, state[each]) for each in _keys(key) if isinstance(state.get(each), torch.Tensor)]
+
+
+def _check_dtypes(dtype: torch.dtype, state: dict[str, Any], name: str) -> None:
+    # torch would convert the values and ignore their scales.
+    for key, saved in _saved(state, name):
+        if saved.dtype != dtype and (is_fp8(saved.dtype) or is_fp8(dtype)):
+            advice = "load it into an unquantised module, then call quantize()"
+            if is_fp8(saved.dtype):
+                advice = "FP8 weights must be e4m3, and need a module built with the same quantization="
+            raise RuntimeError(f"{key} is {saved.dtype} in the state_dict but {dtype} in the module; {advice}")
+
+
+def _fit_scales(experts: "MoEExperts", state: dict[str, Any], prefix: str, name: str) -> None:
+    held = parts_of(getattr(experts, f"{name}_scale"))[0]
+    rows = sum(part.shape[1] for part in parts_of(getattr(experts, name)))
+    for key, saved in _saved(state, f"{prefix}{name}_scale"):
+        if quantization_of(saved) != experts.quantization:
+            raise RuntimeError(
+                f"{key} has shape {list(saved.shape)}, but the module is {experts.quantization}; "
+                f"build it with quantization={quantization_of(saved)!r}"
+            )
+        if held.ndim == 2 and saved.shape in ((), (experts.num_experts,)):
+            count = rows if key.endswith("_scale") else rows // 2
+            state[key] = saved.reshape(-1, 1).expand(experts.num_experts, count).contiguous()
+
+
+def _grids_join(experts: "MoEExperts", prefix: str) -> bool:
+    """Whether a grid over the gate rows and one over the up rows make a grid over both."""
+    if experts.interleaved:
+        raise RuntimeError(
+            f"{prefix}w_in_scale is a (gate, up) pair of block grids, which cannot cover interleaved rows; "
+            "build the module with interleaved=False"
+        )
+    return experts.intermediate_size % BLOCK == 0
