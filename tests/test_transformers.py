@@ -364,16 +364,6 @@ def test_an_option_from_a_later_release_is_refused(monkeypatch):
         experts(*routed_rows(experts))
 
 
-def test_fp8_experts_are_refused():
-    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
-
-    model = small_model("mixtral", "cpu", "moe_gemm")
-    inputs = routed_rows(experts_of(model)[0])
-    replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
-    with pytest.raises(NotImplementedError, match=r"FP8Experts holds quantised weights.*dequantize=True"):
-        experts_of(model)[0](*inputs)
-
-
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [("llama4_text", {"intermediate_size_mlp": WIDTH, "head_dim": 32}), ("jetmoe", {"kv_channels": 16})],

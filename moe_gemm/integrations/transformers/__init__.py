@@ -3,10 +3,11 @@
 import functools
 
 from moe_gemm.integrations.transformers import forward, guards
+from moe_gemm.integrations.transformers.quantize import quantize_experts
 
 NAME = guards.NAME
 
-__all__ = ["NAME", "register"]
+__all__ = ["NAME", "quantize_experts", "register"]
 
 
 @functools.cache
@@ -25,6 +26,5 @@ def register() -> None:
 
     forward.note_unknown_options(moe.use_experts_implementation)
     moe.ExpertsInterface.register(NAME, forward.experts_forward)
-    # A name is validated against both registries but looked up in one, so FP8 experts would get a bare KeyError.
     finegrained_fp8.FP8ExpertsInterface.register(NAME, forward.fp8_experts_forward)
     guards.install()

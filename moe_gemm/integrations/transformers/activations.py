@@ -30,6 +30,7 @@ def _method(family: str, owner: str) -> str:
 
 
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
+_FP8_GATE = "transformers.integrations.finegrained_fp8.FP8Experts._apply_gate"
 _GATES = {
     _DEFAULT_GATE: Gate(),
     _method("bailing_hybrid", "BailingHybridExperts"): Gate(limit="limit", clamps_after_act_fn=True),
@@ -73,6 +74,15 @@ def _gate_name(experts: Any) -> str | None:
     return f"{method.__globals__.get('__name__')}.{method.__code__.co_qualname}"
 
 
+def _fp8_gate(experts: Any) -> Gate | None:
+    """One class stands in for every model's FP8 experts, and its attributes choose the form."""
+    if getattr(experts, "gate_softcap", None) is not None:
+        return None
+    if experts.swiglu_alpha is not None:
+        return Gate(uses_act_fn=False, alpha="swiglu_alpha", limit="limit", up_offset=1.0)
+    return Gate(limit="limit", clamps_after_act_fn=getattr(experts, "limit_after_act", False))
+
+
 def _fused(experts: Any, gate: Gate) -> Activation | None:
     name: str | None = "swiglu"
     if gate.uses_act_fn and experts.act_fn is not functional.silu:
@@ -97,7 +107,7 @@ def activation_of(experts: Any) -> tuple[Activation | Callable[[torch.Tensor], t
             f"{type(experts).__name__} has interleaved gate and up weights but the default _apply_gate, which splits "
             "them in halves; give the class an _apply_gate of its own"
         )
-    gate = None if name is None else _GATES.get(name)
+    gate = _fp8_gate(experts) if name == _FP8_GATE else _GATES.get(name or "")
     if gate is not None and (fused := _fused(experts, gate)) is not None:
         return fused, gate.interleaved
     return experts._apply_gate, False

@@ -3,16 +3,20 @@
 They keep nothing between calls: under tensor parallelism a module's weights are different tensors each time.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from moe_gemm.integrations.transformers import fp8
 from moe_gemm.integrations.transformers.activations import activation_of
+from moe_gemm.ops.checks import needs_grad
 from moe_gemm.ops.experts import moe_experts
 
 Tensor = torch.Tensor
+_Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _KNOWN_OPTIONS = (
     "experts_class",
@@ -37,49 +41,86 @@ def note_unknown_options(decorator: Callable[..., Any]) -> None:
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Maps [T, H], with ids and weights [T, k], to [T, H]. A slot of another rank has an id past the last expert."""
+    if hasattr(experts, "quantized"):
+        count = experts.quantized.num_experts
+        return _run_fp8(experts, experts.quantized, count, hidden_states, top_k_index, top_k_weights)
+    layer = functools.partial(moe_experts, **layer_of(experts))
+    return _run(experts, layer, experts.down_proj.shape[0], hidden_states, top_k_index, top_k_weights)
+
+
+def fp8_experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """`experts_forward` for transformers' `FP8Experts`."""
+    arguments = layer_of(experts)
+    if fp8.was_left_unquantized(experts, arguments["w_in"], arguments["w_out"]):
+        return experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    w_in_scale, w_out_scale = fp8.scales_of(experts, first_projection(experts))
+    layer = functools.partial(moe_experts, **arguments, w_in_scale=w_in_scale, w_out_scale=w_out_scale)
+    return _run_fp8(experts, layer, experts.down_proj.shape[0], hidden_states, top_k_index, top_k_weights)
+
+
+def first_projection(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
+def layer_of(experts: Any) -> dict[str, Any]:
+    """A module's weights, biases and activation, as keyword arguments of `moe_experts`."""
+    first = first_projection(experts)
+    w_in, w_out = getattr(experts, first), experts.down_proj
+    activation, interleaved = activation_of(experts)
+    return {
+        "w_in": w_in.mT if experts.is_transposed else w_in,
+        "w_out": w_out.mT if experts.is_transposed else w_out,
+        "activation": activation,
+        "interleaved": interleaved,
+        "w_in_bias": getattr(experts, f"{first}_bias") if experts.has_bias else None,
+        "w_out_bias": experts.down_proj_bias if experts.has_bias else None,
+    }
+
+
+def _run(experts: Any, layer: _Layer, count: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     for option, default in _unknown_options:
         if getattr(experts, option, default) != default:
             raise NotImplementedError(
                 f"{type(experts).__name__} sets {option}, which this version of moe_gemm does not know; "
                 'use experts_implementation="grouped_mm" for this model'
             )
-    run = _run_with_norm if getattr(experts, "has_post_expert_norm", False) else _run
-    # Under autocast the result is 16-bit, while the caller may be adding it to an FP32 stream.
-    return run(experts, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+    if getattr(experts, "has_post_expert_norm", False):
+        y = _run_with_norm(experts, layer, count, x, ids, weights)
+    else:
+        y = layer(x, ids, weights)
+    # Under autocast or in FP8 the result is 16-bit, while the caller may be adding it to an FP32 stream.
+    return y.to(x.dtype)
 
 
-def fp8_experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    raise NotImplementedError(
-        f"{type(experts).__name__} holds quantised weights, and moe_gemm needs bfloat16 or float16; load it with "
-        'quantization_config=FineGrainedFP8Config(dequantize=True), or use experts_implementation="grouped_mm"'
-    )
+def _run_fp8(experts: Any, layer: _Layer, count: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """A loaded model's parameters all require gradients, so only a backward pass shows that one is wanted."""
+
+    def narrowed(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return layer(rows if rows.element_size() == 2 else rows.bfloat16(), ids, weights).to(rows.dtype)
+
+    with torch.no_grad():
+        y = _run(experts, narrowed, count, x, ids, weights)
+    if needs_grad(x, weights):
+        y = _RefuseBackward.apply(y, x, weights)
+    return y
 
 
-def _run(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    w_in, w_out = getattr(experts, first), experts.down_proj
-    if experts.is_transposed:
-        w_in, w_out = w_in.mT, w_out.mT
-    activation, interleaved = activation_of(experts)
-    return moe_experts(
-        x,
-        ids,
-        weights,
-        w_in,
-        w_out,
-        activation=activation,
-        interleaved=interleaved,
-        w_in_bias=getattr(experts, f"{first}_bias") if experts.has_bias else None,
-        w_out_bias=experts.down_proj_bias if experts.has_bias else None,
-    )
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+        return y.clone()  # autograd would forbid in-place changes to y itself, which some models make
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> None:
+        raise NotImplementedError("moe_gemm's FP8 experts have no gradient; to train, load 16-bit weights")
 
 
-def _run_with_norm(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _run_with_norm(experts: Any, layer: _Layer, count: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The norm comes before the routing weight, so each slot runs as a token of its own, with weight 1."""
     (tokens, top_k), hidden = ids.shape, x.shape[1]
     rows = x[:, None].expand(tokens, top_k, hidden).flatten(0, 1)
-    results = _run(experts, rows, ids.reshape(-1, 1), weights.new_ones(tokens * top_k, 1))
-    live = (ids >= 0) & (ids < experts.down_proj.shape[0])
+    results = layer(rows, ids.reshape(-1, 1), weights.new_ones(tokens * top_k, 1))
+    live = (ids >= 0) & (ids < count)
     # A norm may index its own weights by expert, and need not map a skipped slot's zeros to zero.
     results = experts._apply_post_expert_norm(results, ids.where(live, 0).flatten())
     results = results.reshape(tokens, top_k, hidden).where(live[:, :, None], 0)

@@ -12,13 +12,13 @@ from torch import nn
 NAME = "moe_gemm"
 
 
-def _dispatches(module: nn.Module) -> bool:
+def dispatches(module: nn.Module) -> bool:
     """Whether its class has `@use_experts_implementation`, which sets these."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def _check_reachable(model: nn.Module) -> None:
-    if any(_dispatches(module) for module in model.modules()):
+    if any(dispatches(module) for module in model.modules()):
         return
     # A model without experts passes: a vision tower inherits the name from the model that holds it.
     for path, module in model.named_modules():
@@ -31,7 +31,7 @@ def _check_reachable(model: nn.Module) -> None:
 
 
 def _check_switched(model: nn.Module) -> None:
-    configs: list[Any] = [module.config for module in model.modules() if _dispatches(module)]
+    configs: list[Any] = [module.config for module in model.modules() if dispatches(module)]
     if configs and all(config._experts_implementation != NAME for config in configs):
         raise ValueError(
             f"transformers left the experts of {type(model).__name__} on {configs[0]._experts_implementation!r}; "
