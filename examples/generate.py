@@ -198,6 +198,15 @@ def compare(decoder: Decoder, printer: Any) -> dict[str, TimedStreamer]:
     return {name: [run() for _ in range(2)][-1] for name, run in runs.items()}
 
 
+def run_fp8(decoder: Decoder, recipe: str, printer: Any) -> dict[str, TimedStreamer]:
+    """Converts the experts to FP8 for good, and decodes with them, printing the text."""
+    moe_gemm.integrations.transformers.quantize_experts(decoder.model, f"fp8_{recipe}")
+    streamed = run_decoder(decoder, "moe_gemm", "moe_gemm", printer)
+    if not decoder.prompt.is_cuda:
+        return {f"moe_gemm FP8 {recipe}, no graph": streamed}
+    return {f"moe_gemm FP8 {recipe}, one graph": run_decoder(decoder, "moe_gemm", "moe_gemm")}
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
@@ -205,6 +214,9 @@ def parse_arguments() -> argparse.Namespace:
     source.add_argument("--random-weights", action="store_true", help="the default model's architecture, offline")
     parser.add_argument("--prompt", default="Explain why the sea has tides.")
     parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument(
+        "--fp8", nargs="?", const="block", choices=["block", "row"], help="quantise the experts (default: block scales)"
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     args = parser.parse_args()
     if args.max_new_tokens < 2:
@@ -237,7 +249,11 @@ def main() -> None:
         printer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         print(f"\n> {args.prompt}\n")
 
-    runs = compare(Decoder(model, prompt, args.max_new_tokens), printer)
+    decoder = Decoder(model, prompt, args.max_new_tokens)
+    # The unquantised runs come first, while their weights exist.
+    runs = compare(decoder, None if args.fp8 else printer)
+    if args.fp8:
+        runs = run_fp8(decoder, args.fp8, printer) | runs
     print(f"\n{'greedy decoding, batch 1':<34} {'tokens':>6} {'tokens/s':>9}")
     for name, run in runs.items():
         print(f"{name:<34} {len(run.tokens):>6} {run.tokens_per_second():>9.1f}")

@@ -112,6 +112,19 @@ def test_the_command_with_random_weights(generate, place, monkeypatch, capsys):
     assert rows == ["moe_gemm", "stock", "stock"][: 3 if place.type == "cuda" else 2]
 
 
+@pytest.mark.parametrize(("flag", "recipe"), [("--fp8", "block"), ("--fp8=row", "row")])
+def test_the_command_with_fp8(generate, place, monkeypatch, capsys, flag, recipe):
+    shrink(generate)
+    generate.GRANITE["intermediate_size"] = 128
+    model = generate.random_granite(place)
+    monkeypatch.setattr(generate, "random_granite", lambda _: model)
+    arguments = ["--random-weights", "--max-new-tokens=4", f"--device={place}", flag]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
+    generate.main()
+    assert re.search(rf"^moe_gemm FP8 {recipe},.* 4 +[\d.]+$", capsys.readouterr().out, re.MULTILINE)
+    assert [experts.quantized.quantization for experts in experts_of(model)] == [f"fp8_{recipe}"] * 2
+
+
 @pytest.mark.slow
 def test_real_granite_writes_the_stock_models_text(generate):
     try:
