@@ -15,6 +15,13 @@ def torch_gemm(x: torch.Tensor, w: torch.Tensor, ends: torch.Tensor) -> torch.Te
     return torch._grouped_mm(x, w.mT, ends)
 
 
+def torch_gemm_fp8(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor, w_scale: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """e4m3 [M, K] and [G, N, K], with contiguous FP32 scales [M] and [G, N] -> BF16 [M, N], by fast accumulation"""
+    return torch._scaled_grouped_mm(x, w.mT, x_scale, w_scale, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
 def torch_dgrad(dy: torch.Tensor, w: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """[M, N], [G, N, K] -> [M, K]"""
     return torch._grouped_mm(dy, w, ends)

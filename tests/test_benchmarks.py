@@ -53,6 +53,14 @@ def constant_case(name, value):
     return Case(name, 1, 2, lambda _: torch.full((2, 4), value), {"peer": lambda _: torch.ones(2, 4)}, tolerance=0.01)
 
 
+def scaled_grouped_mm_on_cpu(a, b, a_scale, b_scale, *, offs, **options):
+    """torch has no CPU kernel, but its meta kernel checks the layouts as the GPU's does."""
+    a_meta, b_meta, *rest = (tensor.to("meta") for tensor in (a, b, a_scale, b_scale, offs))
+    dtype = torch.ops.aten._scaled_grouped_mm(a_meta, b_meta, *rest, **options).dtype
+    rows = (a.float() * a_scale[:, None]).tensor_split(offs[:-1].tolist())
+    return torch.cat([x @ w for x, w in zip(rows, b.float() * b_scale[:, None], strict=True)]).to(dtype)
+
+
 def result_with(name, tokens, speedup):
     return Result(name, tokens, [{OURS: 1.0, "peer": speedup}])
 
@@ -118,11 +126,16 @@ def test_summary_has_a_geometric_mean_and_a_worst_case_per_token_count():
 
 
 @pytest.mark.parametrize(
-    ("suite", "cases"), [("gemm", 4), ("granite", 2), ("layer", 2), ("dgrad", 4), ("wgrad", 4), ("training", 2)]
+    ("suite", "cases"),
+    [
+        *[("gemm", 4), ("granite", 2), ("layer", 2), ("dgrad", 4), ("wgrad", 4), ("training", 2)],
+        *[("fp8-row", 4), ("fp8-block", 4), ("fp8-layer", 2)],
+    ],
 )
 def test_suites_agree_with_their_peers(suite, cases, clock, monkeypatch, tmp_path):
     monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
     monkeypatch.setattr(workloads, "GRANITE", workloads.Model("granite", 16, 8, experts=32, top_k=8))
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm_on_cpu)
     path = tmp_path / "results.json"
     arguments = command.parse_arguments([suite, "--models", "tiny", "--tokens", "32", "64", "--json", str(path)])
     assert command.run(arguments, CPU, {"GPU": "none"}) == 0
@@ -133,6 +146,10 @@ def test_suites_agree_with_their_peers(suite, cases, clock, monkeypatch, tmp_pat
 def test_batched_mm_races_only_at_one_token(name):
     selection = workloads.Selection(torch.device("meta"), [workloads.MODELS[name]])
     assert [case.tokens for case in command.SUITES["layer"](selection) if "batched_mm" in case.peers] == [1]
+
+
+def test_the_block_suite_leaves_gpt_oss_out():
+    assert not list(command.SUITES["fp8-block"](workloads.Selection(CPU, [workloads.MODELS["gpt-oss-20b"]])))
 
 
 @pytest.mark.gpu
