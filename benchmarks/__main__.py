@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fp8_suites, gemm_suites, layer_suites, report
+from benchmarks import adapter_suites, fp8_suites, gemm_suites, layer_suites, report
 from benchmarks.cases import Case, Result, measure
 from benchmarks.workloads import MODELS, Selection
 
@@ -24,6 +24,7 @@ SUITES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "dgrad": gemm_suites.dgrad,
     "wgrad": gemm_suites.wgrad,
     "training": layer_suites.training,
+    "adapters": adapter_suites.adapters,
     "fp8-row": fp8_suites.row,
     "fp8-block": fp8_suites.block,
     "fp8-layer": fp8_suites.layer,
