@@ -1,0 +1,140 @@
+"""The expert-parallel layer."""
+
+import torch
+from torch import distributed, nn
+
+from moe_gemm.backends.fp8 import ROW_BLOCK
+from moe_gemm.integrations.expert_parallel.exchange import Combine, Dispatch, Exchange
+from moe_gemm.nn import MoEExperts
+from moe_gemm.nn.gate_up import as_argument, as_option, parts_of
+from moe_gemm.ops import checks
+from moe_gemm.ops.experts import moe_experts
+from moe_gemm.ops.fp8 import quantize_fp8
+from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_no_grad
+
+Tensor = torch.Tensor
+
+
+class ExpertParallel(nn.Module):
+    """Called like a `MoEExperts` that holds all the ranks' experts. Each rank passes its own tokens.
+
+    Every token goes to every rank, which runs it through the experts that it holds, and the results are summed at home.
+    So no routing can overflow a buffer, nothing syncs, and the layer captures.
+
+    Building it, calling it and its backward pass are collectives: every rank must take part, even with no tokens.
+
+    Args:
+        local_experts: this rank's E experts. On rank r of the group they have the ids from r * E up to (r + 1) * E.
+        group: the process group, or None for the default one.
+        max_tokens: the most tokens that one rank passes in one call. Traffic and memory follow it, not the real count.
+    """
+
+    def __init__(self, local_experts: MoEExperts, group: "distributed.ProcessGroup | None", *, max_tokens: int) -> None:
+        super().__init__()
+        if not isinstance(local_experts, MoEExperts):
+            raise TypeError(f"local_experts is a {type(local_experts).__name__}; it must be a moe_gemm.MoEExperts")
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, int):
+            raise TypeError(f"max_tokens is {max_tokens!r}; it must be an int")
+        if max_tokens < 1:
+            raise ValueError(f"max_tokens is {max_tokens}; it must be at least 1")
+        if not distributed.is_initialized():
+            raise RuntimeError("torch.distributed has no process group; call init_process_group first")
+        rank = distributed.get_rank(group)
+        if rank < 0:
+            raise ValueError("group does not include this rank; build ExpertParallel only on the group's members")
+        self.local_experts = local_experts
+        self._exchange = Exchange(group, distributed.get_world_size(group), max_tokens)
+        self.first_expert = rank * local_experts.num_experts
+        self.num_experts = self._exchange.ranks * local_experts.num_experts
+        self.hidden_size = local_experts.hidden_size
+        self._check_ranks_agree()
+
+    @property
+    def max_tokens(self) -> int:
+        return self._exchange.capacity
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Maps x [T, H], with global ids and weights [T, k], to [T, H]. Ids outside [0, num_experts) are skipped.
+
+        T may differ between ranks. k and x's dtype may not.
+        """
+        x = checks.autocast("x", x)
+        self._check_arguments(x, topk_ids, topk_weights)
+        # Ids travel plus one, which makes a padding row of zeros reach no expert. The clamp keeps int64 from wrapping.
+        ids = topk_ids.clamp(-1, self.num_experts).int() + 1
+        weights = topk_weights.to(torch.promote_types(x.dtype, torch.float32))
+        run = self._partial if self.local_experts.quantization is None else self._partial_fp8
+        y: Tensor = Combine.apply(run(x, ids, weights), x.shape[0], self._exchange)
+        return y
+
+    def _partial(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """What this rank's experts add to every rank's tokens."""
+        if not x.requires_grad and checks.needs_grad(*self.local_experts.parameters()):
+            # Other ranks wait for this one's share of their gradients, even if its own input is a bare empty tensor.
+            x = x.detach().requires_grad_()
+        x, ids, weights = Dispatch.apply(x, ids, weights, self._exchange)
+        partial: Tensor = self.local_experts(x, self._local(ids), weights)
+        return partial
+
+    def _partial_fp8(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Tokens are quantised once, at home, which also halves the bytes that are gathered."""
+        experts = self.local_experts
+        check_no_grad(x, weights)
+        by_block = experts.quantization == "fp8_block"
+        values, scale = quantize_fp8(x, block=ROW_BLOCK if by_block else None)
+        values, scale, ids, weights = self._exchange.gather(
+            [values, scale if by_block else scale[:, None], ids, weights]
+        )
+        return moe_experts(
+            values,
+            self._local(ids),
+            weights,
+            as_argument(parts_of(experts.w_in)),
+            experts.w_out,
+            activation=experts.activation,
+            interleaved=experts.interleaved,
+            weights_on_input=experts.weights_on_input,
+            num_sms=experts.num_sms,
+            w_in_bias=as_option(parts_of(experts.w_in_bias)),
+            w_out_bias=experts.w_out_bias,
+            w_in_scale=as_option(parts_of(experts.w_in_scale)),
+            w_out_scale=experts.w_out_scale,
+            fast_accum=experts.fast_accum,
+            x_scale=scale if by_block else scale[:, 0],
+            out=x.new_empty(values.shape),
+        )
+
+    def _local(self, ids: Tensor) -> Tensor:
+        """Other ranks' experts fall outside the local range, where a slot costs no GEMM work."""
+        return ids - (1 + self.first_expert)
+
+    def _check_arguments(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        w_out = self.local_experts.w_out
+        checks.check_compute_dtype("x", x)
+        dtypes = (x.dtype,) if self.local_experts.quantization is None else RESULT_DTYPES
+        if x.device != w_out.device:
+            raise ValueError(f"x is on {x.device} but the experts are on {w_out.device}; move one to the other")
+        checks.check_tensor("x", x, "[T, H]", (None, self.hidden_size), x, dtypes)
+        if x.shape[0] > self.max_tokens:
+            raise ValueError(
+                f"x has {x.shape[0]} tokens, but max_tokens is {self.max_tokens}; "
+                "split the batch, or build the layer with a larger max_tokens on every rank"
+            )
+        checks.check_tensor("topk_ids", topk_ids, "[T, k]", (x.shape[0], None), x, checks.INDEX_DTYPES)
+        floats = (torch.float32, *RESULT_DTYPES, x.dtype)
+        checks.check_tensor("topk_weights", topk_weights, "[T, k]", topk_ids.shape, x, floats)
+
+    def _check_ranks_agree(self) -> None:
+        """A difference would hang a collective later, or send tokens to the wrong experts without a word."""
+        names = ("num_experts", "hidden_size", "quantization")
+        mine = {f"local_experts.{name}": getattr(self.local_experts, name) for name in names}
+        mine["max_tokens"] = self.max_tokens
+        everyone = [mine] * self._exchange.ranks
+        distributed.all_gather_object(everyone, mine, group=self._exchange.group)
+        for name in mine:
+            values = [settings[name] for settings in everyone]
+            if len(set(values)) > 1:
+                raise ValueError(f"{name} is {values}, rank by rank; it must be the same on every rank")
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, first_expert={self.first_expert}, max_tokens={self.max_tokens}"

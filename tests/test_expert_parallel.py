@@ -1,0 +1,90 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from expert_parallel_rank import FP8_REPLAY_CHECKS, REPLAY_CHECKS, SHARDING_CHECKS, check_compiles_whole
+
+from moe_gemm import MoEExperts
+from moe_gemm.integrations.expert_parallel import ExpertParallel
+
+HERE = Path(__file__).parent
+EXAMPLE = HERE.parent / "examples" / "expert_parallel.py"
+TIMEOUT = 120
+ON_LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def run_all(commands, folder):
+    """Runs Python commands side by side, and returns what each printed."""
+    logs = [folder / f"{i}.log" for i in range(len(commands))]
+    processes = []
+    try:
+        for command, log in zip(commands, logs, strict=True):
+            with log.open("w") as file:
+                processes.append(
+                    subprocess.Popen([sys.executable, *command], env=ON_LOOPBACK, stdout=file, stderr=file)
+                )
+        for process in processes:
+            process.wait(TIMEOUT)
+    finally:
+        for process in processes:
+            process.terminate()  # which lets torchrun stop its own ranks
+        print(*(log.read_text() for log in logs), sep="\n")  # pytest shows it after a failure
+    assert [process.returncode for process in processes] == [0] * len(commands)
+    return [log.read_text() for log in logs]
+
+
+def assert_ranks_pass(backend, ranks, checks, folder):
+    script, rendezvous = HERE / "expert_parallel_rank.py", (folder / "rendezvous").as_uri()
+    names = [check.__name__ for check in checks]
+    commands = [[script, backend, rendezvous, str(rank), str(ranks), *names] for rank in range(ranks)]
+    for output in run_all(commands, folder):
+        assert re.findall(r"^check_\w+$", output, re.MULTILINE) == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_gloo_ranks_match_one_process(ranks, tmp_path):
+    assert_ranks_pass("gloo", ranks, SHARDING_CHECKS, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "checks"),
+    [
+        pytest.param("gloo", [*REPLAY_CHECKS, *FP8_REPLAY_CHECKS, check_compiles_whole], id="gloo"),
+        pytest.param("nccl", REPLAY_CHECKS, id="nccl", marks=pytest.mark.gpu),
+        pytest.param("nccl", FP8_REPLAY_CHECKS, id="nccl-fp8", marks=pytest.mark.gpu),
+    ],
+)
+def test_one_rank_captures_and_replays(library, checks, tmp_path):
+    assert_ranks_pass(library, 1, checks, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_the_example_learns(kind, ranks, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    (output,) = run_all([[*torchrun.split(), EXAMPLE, "--device", kind, "--steps", "11"]], tmp_path)
+    assert "matches the whole one" in output
+    first, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first / 2
+
+
+@pytest.mark.parametrize(
+    ("experts", "max_tokens", "error", "message"),
+    [
+        (None, 4, TypeError, "local_experts is a NoneType"),
+        (MoEExperts(1, 8, 8), 4.0, TypeError, "max_tokens is 4.0"),
+        (MoEExperts(1, 8, 8), 0, ValueError, "max_tokens is 0"),
+        (MoEExperts(1, 8, 8), 4, RuntimeError, "call init_process_group first"),
+    ],
+)
+def test_bad_arguments(experts, max_tokens, error, message):
+    with pytest.raises(error, match=message):
+        ExpertParallel(experts, None, max_tokens=max_tokens)
