@@ -1,0 +1,195 @@
+"""Compiles a covering set of kernels, which needs no GPU, and reads what ptxas has to say about them."""
+
+import ctypes
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+from moe_gemm import backends, runtime
+from moe_gemm.backends import plan, portable, quantize, router
+from moe_gemm.backends.fp8 import FP8
+from moe_gemm.backends.hopper import routing, tiles, variant
+from moe_gemm.backends.hopper.variant import Job
+from moe_gemm.ops.experts_arguments import checked_experts
+from moe_gemm.runtime import compiler
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GROUPS, SIZE, SMS = 8, 4096, 132
+FEW_ROWS, SOME_ROWS, MANY_ROWS = GROUPS, 256 * GROUPS, 2**20
+
+
+def faults(report):
+    """The lines of ptxas' report that show a spill or WGMMAs that wait for each other."""
+    assert "bytes spill stores" in report, f"ptxas' report has changed its form:\n{report}"
+    fault = re.compile(r"\b[1-9]\d* bytes spill|\bC75\d\d\b|wgmma.*serializ")
+    return [line for line in report.splitlines() if fault.search(line)]
+
+
+def gemm_tile(rows=MANY_ROWS, sums="None"):
+    return tiles.for_gemm(rows, GROUPS, SIZE, SMS, sums)
+
+
+def gathering_tile(rows=MANY_ROWS, scale_axes=0):
+    """`scale_axes` is 2 for FP8 with row scales, and 3 with block scales."""
+    x = torch.empty(1, SIZE, dtype=BF16, device="meta")
+    w_in, w_out = (x.new_empty(GROUPS, n, SIZE, dtype=FP8 if scale_axes else BF16) for n in (2 * SIZE, SIZE))
+    options = {}
+    for name, w in (("w_in_scale", w_in), ("w_out_scale", w_out)) if scale_axes else ():
+        shape = w.shape[:2] if scale_axes == 2 else (GROUPS, w.shape[1] // 128, SIZE // 128)
+        options[name] = x.new_empty(shape, dtype=FP32)
+    return tiles.for_layer(rows, checked_experts(x, w_in, w_out, False, options), SMS)[0]
+
+
+def gathering(element, output, epilogue, **options):
+    return Job(element, output, epilogue, **{"gathered": "B", "gate": "Split", "activation": "swiglu"} | options)
+
+
+def wgrad(element, output, gathered):
+    return Job(element, output, "PlainEpilogue", "Depth", "MN", gathered), tiles.for_wgrad(gathered, SMS)
+
+
+SCALED_LINEAR = Job(FP8, BF16, "LinearEpilogue", promotion="Scaled")
+QUANTIZING = gathering(FP8, BF16, "QuantizingEpilogue", promotion="Scaled")
+HOPPER = {
+    "linear": (Job(BF16, BF16, "LinearEpilogue"), gemm_tile()),
+    "linear-fp16-transposed": (Job(FP16, FP16, "LinearEpilogue", major_a="MN"), gemm_tile()),
+    "swiglu": (gathering(BF16, BF16, "ActivationEpilogue"), gathering_tile()),
+    "geglu-fp16-interleaved": (
+        gathering(FP16, FP16, "ActivationEpilogue", major_a="MN", gate="Interleaved", activation="geglu"),
+        gathering_tile(),
+    ),
+    "relu2-one-warpgroup": (
+        gathering(BF16, BF16, "ActivationEpilogue", gate="None", activation="relu2"),
+        gathering_tile(FEW_ROWS),
+    ),
+    "backward": (gathering(BF16, BF16, "BackwardEpilogue", major_a="MN", gate="None"), gathering_tile()),
+    "wgrad-gathered-a": wgrad(BF16, BF16, "A"),
+    "wgrad-gathered-b-fp32": wgrad(BF16, FP32, "B"),
+    "fp8-fast": (Job(FP8, FP16, "LinearEpilogue"), gemm_tile()),
+    "fp8-promoted-swiglu": (
+        gathering(FP8, BF16, "ActivationEpilogue", promotion="Plain"),
+        gathering_tile(scale_axes=2),
+    ),
+    "fp8-block": (SCALED_LINEAR, gemm_tile(SOME_ROWS, "Scaled")),
+    "fp8-block-many-rows": (SCALED_LINEAR, gemm_tile(MANY_ROWS, "Scaled")),
+    "fp8-quantizing": (QUANTIZING, gathering_tile(SOME_ROWS, scale_axes=3)),
+    "fp8-quantizing-many-rows": (QUANTIZING, gathering_tile(MANY_ROWS, scale_axes=3)),
+}
+PORTABLE = portable.kernel(BF16, BF16, a_row_major=True, b_row_major=False, aligned=True)
+FOR_EVERY_GPU = {
+    "setup": plan.SETUP,
+    "quantize": quantize.kernel(BF16),
+    "router": router.router_kernel(BF16, warp_words=64),
+}
+KERNELS = {
+    **{f"hopper-{name}": (variant.kernel(job, tile), "sm_90a") for name, (job, tile) in HOPPER.items()},
+    **{f"portable-{arch}": (PORTABLE, arch) for arch in ("sm_80", "sm_89", "sm_100", "sm_120")},
+    "portable-unaligned": (portable.kernel(FP16, FP16, True, False, aligned=False), "sm_90a"),
+    "portable-wgrad": (portable.kernel(BF16, FP32, a_row_major=False, b_row_major=True, aligned=True), "sm_80"),
+    **{f"{name}-{arch}": (kernel, arch) for name, kernel in FOR_EVERY_GPU.items() for arch in ("sm_80", "sm_90a")},
+    "routing": (routing.routing_kernel("sort_slots", BF16, False), "sm_90a"),
+    "routing-quantizing": (routing.routing_kernel("sort_slots", BF16, True), "sm_90a"),
+    "combine": (routing.combine_kernel(BF16, top_k=64), "sm_90a"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_spills_and_no_serialised_wgmma(name):
+    kernel, arch = KERNELS[name]
+    report = compiler.compile_file(kernel.source, kernel.macros, arch).report
+    assert f"Compiling entry function '{kernel.entry}'" in report
+    assert faults(report) == []
+
+
+def test_the_set_covers_every_source_and_policy():
+    assert {kernel.source for kernel, _ in KERNELS.values()} == {path.name for path in compiler.SOURCES.glob("*.cu")}
+    for field, annotation in Job.__annotations__.items():
+        used = {getattr(job, field) for job, _ in HOPPER.values()}
+        assert used >= set(getattr(annotation, "__args__", ())), field
+
+
+SPILLS = """
+extern "C" __global__ void __launch_bounds__(1024, 2) spills(volatile float* data) {
+  float held[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) held[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
+}
+"""
+SERIALISES = r"""
+extern "C" __global__ void serialises(float* out, unsigned long long a, unsigned long long b, int steps) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  for (int i = 0; i < steps; ++i) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, %4, %5, 1, 1, 1, 0, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a + i), "l"(b + i));
+    d[0] *= out[i];  // touches a sum that is still in flight
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  out[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+
+
+@pytest.mark.parametrize(("source", "fault"), [(SPILLS, "bytes spill"), (SERIALISES, "C751")], ids=["spill", "wgmma"])
+def test_the_check_catches_a_bad_kernel(source, fault):
+    assert fault in "".join(faults(compiler.compile_source(source, (), "sm_90a").report))
+
+
+def mirrors():
+    for package in (backends, runtime):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            for value in vars(importlib.import_module(module.name)).values():
+                if isinstance(value, type) and issubclass(value, ctypes.Structure) and value.__module__ == module.name:
+                    yield value
+
+
+def source_of(mirror):
+    definition = re.compile(rf"^struct (alignas\(\d+\) )?{mirror.__name__} {{", re.MULTILINE)
+    (path,) = (path for path in compiler.SOURCES.rglob("*.cu*") if definition.search(path.read_text(encoding="utf-8")))
+    return str(path.relative_to(compiler.SOURCES))
+
+
+def layout_assertions(mirror):
+    name = mirror.__name__
+    facts = {f"sizeof({name})": ctypes.sizeof(mirror)}
+    for field, kind in mirror._fields_:
+        facts[f"OFFSET({name}, {field})"] = getattr(mirror, field).offset
+        facts[f"sizeof({name}::{field})"] = ctypes.sizeof(kind)
+        facts[f"cuda::std::is_same_v<decltype({name}::{field}), float>"] = int(kind is ctypes.c_float)
+    return [f'static_assert({term} == {value}, "in Python, {term} is {value}");' for term, value in facts.items()]
+
+
+def compile_layouts(source, structs):
+    lines = [
+        f'#include "{source}"',
+        "#include <cuda/std/type_traits>",
+        "#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)",  # under NVRTC, offsetof is not a constant
+        "using namespace moe_gemm;",
+        *(line for mirror in structs for line in layout_assertions(mirror)),
+    ]
+    macros = next((kernel.macros for kernel, _ in KERNELS.values() if kernel.source == source), ())
+    return compiler.compile_source("\n".join(lines), macros, "sm_90a")
+
+
+SOURCE_OF = {mirror: source_of(mirror) for mirror in mirrors()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", sorted(set(SOURCE_OF.values())))
+def test_mirrors_have_their_structs_layouts(source):
+    assert compile_layouts(source, [mirror for mirror in SOURCE_OF if SOURCE_OF[mirror] == source]).cubin
+
+
+def test_a_mirror_with_swapped_fields_is_caught():
+    class Matrix(ctypes.Structure):
+        _fields_ = (("row_bytes", ctypes.c_int64), ("data", ctypes.c_void_p))
+
+    with pytest.raises(Exception, match='failed with "in Python') as caught:
+        compile_layouts("common.cuh", [Matrix])
+    assert "2 errors detected" in str(caught.value)
