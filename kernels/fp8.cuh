@@ -32,7 +32,10 @@ struct Sixteen {
   }
 
   __device__ uint4 encode(float scale) const {
-    const float inverse = __frcp_rn(scale);
+    // One Newton step rounds as __frcp_rn does for a normal scale, without its call for the other cases.
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
     Floats<16> scaled;
 #pragma unroll
     for (int i = 0; i < 16; ++i) scaled[i] = values[i] * inverse;

@@ -9,7 +9,7 @@
 #include "hopper/backward_epilogue.cuh"
 #include "hopper/loads.cuh"
 #include "hopper/mainloop.cuh"
-#include "hopper/quantizing_epilogue.cuh"
+#include "hopper/row_epilogues.cuh"
 #include "hopper/scheduler.cuh"
 #include "hopper/zero_rows.cuh"
 
@@ -26,6 +26,7 @@ struct Config {
   static constexpr Operand kGathered = Operand::GATHERED, kMulticast = Operand::MULTICAST;
   static constexpr Gate kGate = Gate::GATE;
   static constexpr Promotion kPromotion = Promotion::PROMOTION;
+  static constexpr bool kBOnM = B_ON_M;
   static constexpr int kConsumers = CONSUMERS;   // warpgroups
   static constexpr int kAtoms = ATOMS;           // panels of A per warpgroup
   static constexpr int kWidth = WIDTH;           // the most rows of B in a block's tile
@@ -51,6 +52,8 @@ static_assert(Config::kMajorB == Major::K || Config::kWidthStep % kPanelRows == 
 static_assert((Config::kRagged == Ragged::Depth) == (Config::kMajorB == Major::MN));
 static_assert(Config::kGathered == Operand::None || Config::kGathered != Config::kMulticast, "only TMA can multicast");
 static_assert(Config::kGathered != Operand::A || Config::kRagged == Ragged::Depth, "weights are not gathered");
+static_assert(!Config::kBOnM ||
+              (Config::kPromotion == Promotion::Scaled && Config::kPanels == 4 && Config::kWidth == 128));
 static_assert(sizeof(Shared<Config>) <= SHARED_BYTES);
 
 template <class C, Operand Side, bool IsFirst>
@@ -108,7 +111,7 @@ CUTLASS_DEVICE void prepare(const GemmParams& p, Shared<C>& s) {
     if (C::kGathered != Operand::A) prefetch(p.a[0]);
     if (C::kGate == Gate::Split) prefetch(p.a[1]);
     if (C::kGathered != Operand::B) prefetch(p.b[0]);
-    if (!p.preactivation.data && !p.quantized.data) prefetch(p.out);
+    if (!p.preactivation.data) prefetch(p.out);
   }
   C::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
 }

@@ -27,7 +27,7 @@ pytestmark = [
 ]
 
 RECIPES = {"row": (None, None), "block": ((1, 128), (128, 128))}
-SIZES = {"decode": [0, 1, 0, 3], "small": [5, 0, 65, 31], "wide": [162, 0, 1100, 257]}
+SIZES = {"decode": [0, 1, 0, 3], "small": [5, 0, 65, 31], "wide": [162, 0, 700, 257], "long": [65, 0, 2500, 321]}
 
 
 def quantized(t, block):
@@ -62,10 +62,10 @@ def test_gemm(device, sizes, recipe, fast):
     assert torch.equal(grouped_gemm_fp8(x, w, x_scale, transposed(w_scale), m_sizes, bias=bias, fast_accum=fast), y)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("recipe", "first"), [("row", 0), ("block", 0), ("block", 256)])
 @pytest.mark.parametrize(("n", "k"), [(8, 16), (192, 192), (136, 128), (72, 360), (51, 129)])
-def test_partial_blocks_and_short_reductions(device, recipe, n, k):
-    sizes = list(range(0, 290, 3))
+def test_partial_blocks_and_short_reductions(device, recipe, first, n, k):
+    sizes = list(range(first, first + 290, 7))
     arguments, real_x, real_w = operands(device, recipe, sum(sizes), len(sizes), n, k)
     y = grouped_gemm_fp8(*arguments, torch.tensor(sizes, device=device), num_sms=6)
     assert_rows_close(y, gemm_float64(real_x, real_w, packed(sizes)), 2 * roundings(device))
@@ -104,10 +104,10 @@ def test_padded_rows_replay_with_new_sizes_scales_and_weights(device, recipe):
         assert_rows_close(replay().flatten(0, 1), expected, roundings(device))
 
 
-def fp8_layer(device, recipe, **form):
+def fp8_layer(device, recipe, width=208, **form):
     """A layer's arguments, and those of a float64 layer that rounds its activations to FP8 in the same way."""
     x_block, w_block = RECIPES[recipe]
-    layer = make_layer(device, hidden=400, width=208, **form)
+    layer = make_layer(device, hidden=400, width=width, **form)
     reference = dict(layer)
     for name in ("w_in", "w_out"):
         parts, structure = pytree.tree_flatten(layer[name])
@@ -136,10 +136,13 @@ def fp8_tokens(layer, recipe, tokens, dtype=torch.bfloat16):
 LAYER_ROUNDINGS = 12
 FP8_FORMS = {name: FORMS[name] for name in ("swiglu", "fp16", "geglu", "relu2", "pair", "callable")}
 FP8_FORMS["clamped"] = {"activation": CLAMPED, "interleaved": True, "bias": True, "weights_on_input": True}
+FP8_FORMS["whole panels"] = {"width": 192, "bias": True}
+LAYERS = [(recipe, "swiglu", tokens) for recipe in RECIPES for tokens in (2, 50)]
+LAYERS += [(recipe, form, 500) for recipe in RECIPES for form in FP8_FORMS]
+LAYERS += [("block", form, 1100) for form in ("swiglu", "relu2", "pair", "clamped", "whole panels")]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("form", "tokens"), [("swiglu", 2), ("swiglu", 50), *((form, 500) for form in FP8_FORMS)])
+@pytest.mark.parametrize(("recipe", "form", "tokens"), LAYERS)
 def test_layer(device, recipe, form, tokens):
     layer, reference = fp8_layer(device, recipe, **FP8_FORMS[form])
     x, ids, weights, values, scales, real_x = fp8_tokens(
@@ -154,12 +157,12 @@ def test_layer(device, recipe, form, tokens):
     assert torch.equal(moe_experts(values, ids, weights, x_scale=scales, out=torch.empty_like(y), **layer), y)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_grouped_layer_with_junk_rows_and_separate_scales_for_joined_weights(device, recipe):
-    layer, reference = fp8_layer(device, recipe, experts=2, pair=True)
+@pytest.mark.parametrize(("recipe", "rows"), [("row", 400), ("block", 400), ("block", 800)])
+def test_grouped_layer_with_junk_rows_and_separate_scales_for_joined_weights(device, recipe, rows):
+    layer, reference = fp8_layer(device, recipe, experts=2, pair=True, bias=True)
     layer["w_in"] = torch.cat([w.view(torch.uint8) for w in layer["w_in"]], dim=1).view(torch.float8_e4m3fn)
-    x, _, weights, values, scales, real_x = fp8_tokens(layer, recipe, 400)
-    ids = torch.tensor([0] * 300 + [1] * 7 + [-1] * 93, device=device)[:, None]
+    x, _, weights, values, scales, real_x = fp8_tokens(layer, recipe, rows)
+    ids = torch.tensor([0] * 300 + [1] * 7 + [-1] * (rows - 307), device=device)[:, None]
     x[307:], scales[307:] = torch.nan, torch.nan
     layer |= {"m_sizes": torch.tensor([300, 7], device=device), "row_weights": weights[:, 0], "fast_accum": True}
     y = grouped_experts(x, **layer)

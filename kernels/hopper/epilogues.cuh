@@ -98,8 +98,7 @@ class Affine {
     for (int i = 0; i < 2 * C::kAtoms; ++i) {
       const int part = C::kGate == Gate::Split ? i / 2 : 0;
       if (const int col = thread_column<C>(work, consumer, i / 2, i % 2); col < p.cols)
-        bias[i / 2][i % 2] =
-            p.bias.data[work.group * p.bias.group_stride + part * p.bias.part_stride + col * p.bias.stride];
+        bias[i / 2][i % 2] = p.bias.at(work.group, part, col);
     }
   }
 
@@ -128,7 +127,7 @@ struct PlainEpilogue {
 };
 
 // (sums + bias) * output_scale.
-template <class C>
+template <class C, bool BOnM = C::kBOnM>
 class LinearEpilogue {
   const PlainEpilogue<C> plain;
   const Affine<C> affine;

@@ -48,8 +48,8 @@ class TmaLoad {
     const uint64_t hint = uint64_t(kIsA && p.evicts_a ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 #pragma unroll 1
     for (int box = kMulticast ? cluster_rank<C>() : 0; box < boxes; box += kMulticast ? 2 : 1) {
-      const TensorMap* map = (kIsA ? p.a : p.b) + (kSplitGate ? box % 2 : part);
-      const int row = (kIsA ? work.col : work.row) + (kSplitGate ? box / 2 : box) * kBoxRows;
+      const TensorMap* map = (kIsA ? p.a : p.b) + (kSplitGate ? panel_part<C>(box) : part);
+      const int row = kIsA ? panel_column<C>(work, box) : work.row + box * kBoxRows;
       const int x = kMajor == Major::K ? k : row, y = kMajor == Major::K ? row : k;
       char* target = stage + box * kBoxRows * kLineBytes;
       if constexpr (kMulticast) {
@@ -208,7 +208,7 @@ CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
       s.stages.empty[stage.index].wait(stage.phase);
       Barrier& full = s.stages.full[stage.index];
       if (is_issuer()) load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], full, step);
-      scales.issue(p, s, work, step);
+      scales.issue(s);
       if (kByWarps) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
     }
   }

@@ -11,26 +11,43 @@ template <class C>
 class MainLoop {
   static constexpr bool kPromotes = C::kPromotion != Promotion::None;
   Shared<C>& s;
+  static constexpr int kAtomBytes = (C::kBOnM ? 2 : 1) * kPanelBytes;  // of A
+  const int consumer;
   const Descriptor<C::kMajorA> a;
   const Descriptor<C::kMajorB> b;
-  Promoter<C> promoter;
   Cursor<C::kStages> stage{0};
+  ScaleCursor<C> scale_slot{0};
   int previous = 0;  // the stage that MMAs in flight may still read
 
  public:
+  // The warpgroups divide the operand on the M side between them.
   __device__ MainLoop(Shared<C>& s, int consumer)
-      : s(s), a(s.a[0] + consumer * C::kAtoms * kPanelBytes), b(s.b[0]), promoter(s, consumer) {}
+      : s(s),
+        consumer(consumer),
+        a(s.a[0] + (C::kBOnM ? 0 : consumer * C::kAtoms * kPanelBytes)),
+        b(s.b[0] + (C::kBOnM ? consumer * kPanelBytes : 0)) {}
 
   CUTLASS_DEVICE void run(const GemmParams& p, const Work& work, Accumulators<C>& acc) {
     const int steps = step_count<C>(p, work);
     if (steps == 0) return acc.clear();
     // Slices of wgrad's first step that lie wholly before the group hold only zeros.
     const int skipped = C::kRagged == Ragged::Depth ? -first_reduced_row<C>(work) / 16 : 0;
-    dispatch<C::kWidthStep, C::kWidth>(work.rows, steps, skipped, acc);
+    if (C::kBOnM && work.rows <= consumer * kPanelRows) return sit_out(steps, acc);
+    dispatch<C::kBOnM ? C::kWidth : C::kWidthStep, C::kWidth>(work.rows, steps, skipped, acc);
     if constexpr (!kPromotes) release(previous);
   }
 
  private:
+  // For a warpgroup that has no rows in this tile.
+  CUTLASS_DEVICE void sit_out(int steps, Accumulators<C>& acc) {
+    for (int step = 0; step < steps; ++step, ++stage, ++scale_slot) {
+      s.stages.full[stage.index].wait(stage.phase);
+      __syncwarp();
+      release(stage.index);
+    }
+    acc.clear();
+  }
+
   // Bisects for the narrowest MMA that covers the rows.
   template <int Low, int High>
   CUTLASS_DEVICE void dispatch(int rows, int steps, int skipped, Accumulators<C>& acc) {
@@ -57,8 +74,9 @@ class MainLoop {
 
   template <int Width>
   CUTLASS_DEVICE void issue(int atom, int slice, float* sums, bool add) const {
-    mma<C, Width>(a.at(stage.index * sizeof(s.a[0]) + atom * kPanelBytes, slice),
-                  b.at(stage.index * sizeof(s.b[0]), slice), sums, add);
+    const uint64_t from_a = a.at(stage.index * sizeof(s.a[0]) + atom * kAtomBytes, slice);
+    const uint64_t from_b = b.at(stage.index * sizeof(s.b[0]), slice);
+    mma<C, Width>(C::kBOnM ? from_b : from_a, C::kBOnM ? from_a : from_b, sums, add);
   }
 
   template <int Width>
@@ -83,6 +101,7 @@ class MainLoop {
   // MMAs fill the gap.
   template <int Width>
   CUTLASS_DEVICE void promoted_step(Accumulators<C, Width>& acc) {
+    Promoter<C, Width> promoter;
 #pragma unroll
     for (int atom = 0; atom < C::kAtoms; ++atom) {
       Accumulators<C, Width, 1> products;
@@ -90,14 +109,15 @@ class MainLoop {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) issue<Width>(atom, slice, products.sums[0], slice > 0);
       cute::warpgroup_commit_batch();
-      promoter.template add<Width>(atom, acc.sums[atom], products.sums[0], [&] {
-        cute::warpgroup_wait<0>();
-        products.fence();
-        if (atom == C::kAtoms - 1) release(stage.index);
-      });
+      compiler_fence();
+      if (atom == 0) promoter.read(s, scale_slot.index, consumer);
+      cute::warpgroup_wait<0>();
+      products.fence();
+      if (atom == C::kAtoms - 1) release(stage.index);
+      promoter.add(atom, acc.sums[atom], products.sums[0]);
       acc.fence();
     }
-    promoter.next_step();
+    ++scale_slot;
   }
 
   template <int Width>

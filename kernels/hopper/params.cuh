@@ -2,6 +2,7 @@
 //
 // The kernel computes out[row, col] = sum over k of A[col, k] * B[row, k]. A takes the MMA's 64-row side and B its N
 // side, whose width each tile picks at run time. In a forward or dgrad GEMM, A is a group's weights and B its tokens.
+// (With FP8 block scales, B can take the M side instead: each thread then needs few scales, but rows come in 64s.)
 // In wgrad both are token matrices and k runs over the group's rows.
 #pragma once
 
@@ -24,10 +25,14 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
-// The bias of column c of part p (gate or up) lies at data[group * group_stride + p * part_stride + c * stride].
 struct Bias {
   const uint16_t* data;
   int64_t group_stride, part_stride, stride;
+
+  // `part` is 1 for the up rows of a split gate.
+  __device__ uint16_t at(int group, int part, int col) const {
+    return data[group * group_stride + part * part_stride + col * stride];
+  }
 };
 
 struct ActivationParams {

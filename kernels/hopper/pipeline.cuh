@@ -66,24 +66,26 @@ struct WorkQueue {
 
 using WorkCursor = Cursor<WorkQueue::kSlots>;
 
-// One step's block scales: one for each row of B, and one for each warp's 16 rows of A.
-template <int Width>
+// One step's block scales: one for each row of B, and one for each slice of A, which is a warp's 16 rows or a panel.
+template <class C>
 struct alignas(16) ScaleSlot {
-  float b[Width], a[16];
+  static constexpr int kSlicesPerPanel = C::kBOnM ? 1 : 4;
+  float b[C::kWidth], a[4 * kSlicesPerPanel];
 
   // Puts the four rows that a thread has in every 16 next to each other.
   __device__ static int position(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
 };
 
-// Scales arrive this many steps at a time, so their ring is that much longer than the stages'.
-constexpr int kScaleBatch = 4;
+// A warp releases a stage before it has used that step's scales, so their ring is one longer.
+template <class C>
+using ScaleCursor = Cursor<C::kStages + 1>;
 
 template <class C, bool = C::kPromotion == Promotion::Scaled>
 struct ScaleRing {};
 
 template <class C>
 struct ScaleRing<C, true> {
-  ScaleSlot<C::kWidth> slots[C::kStages + kScaleBatch];
+  ScaleSlot<C> slots[C::kStages + 1];
 };
 
 template <class C>
@@ -104,10 +106,26 @@ __device__ int cluster_rank() {
   return blockIdx.x % C::kCluster;
 }
 
-// The first column of an atom, counted within its part if gate and up are split.
+// If gate and up are split, whether a panel of A holds up rows. An atom's rows must be adjacent in shared memory.
+template <class C>
+__device__ int panel_part(int panel) {
+  return C::kGate != Gate::Split ? 0 : C::kBOnM ? panel / 2 % 2 : panel % 2;
+}
+
+// A panel's first column, counted within its part.
+template <class C>
+__device__ int panel_column(const Work& work, int panel) {
+  return work.col + (C::kGate != Gate::Split ? panel : C::kBOnM ? panel % 2 : panel / 2) * kPanelRows;
+}
+
 template <class C>
 __device__ int atom_column(const Work& work, int consumer, int atom) {
-  return work.col + (C::kGate == Gate::Split ? consumer : consumer * C::kAtoms + atom) * kPanelRows;
+  return panel_column<C>(work, consumer * C::kAtoms + atom);
+}
+
+// With B on the M side, the first of a thread's two rows of the tile. The other is eight further on.
+__device__ inline int row_on_m(int consumer) {
+  return consumer * kPanelRows + threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
 }
 
 template <class C>

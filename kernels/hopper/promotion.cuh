@@ -1,61 +1,63 @@
 // The main loop's per-step hook for FP8: adds an atom's products of one step to its FP32 sums.
+//
+// A Promoter lasts for one step. read() runs while the first atom's MMAs do, and add() once an atom's have finished.
 #pragma once
 
 #include "hopper/pipeline.cuh"
 
 namespace moe_gemm {
 
-template <class C, bool = C::kPromotion == Promotion::Scaled>
+template <class C, int Width, bool Scaled = C::kPromotion == Promotion::Scaled, bool BOnM = C::kBOnM>
 struct Promoter {
-  __device__ Promoter(Shared<C>&, int) {}
-  __device__ void next_step() {}
+  __device__ void read(const Shared<C>&, int, int) {}
 
-  // The products are ready once wait() has returned.
-  template <int Width, class Wait>
-  CUTLASS_DEVICE void add(int, float* sums, const float* products, Wait wait) const {
-    wait();
+  CUTLASS_DEVICE void add(int, float* sums, const float* products) const {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) sums[i] += products[i];
   }
 };
 
-template <class C>
-class Promoter<C, true> {
-  const ScaleRing<C>& ring;
-  const int first_slice;
-  Cursor<C::kStages + kScaleBatch> slot{0};
+// With B on the MMA's N side, a thread needs the scales of a quarter of its rows. Reading them takes shared memory's
+// bandwidth from the MMAs, so the atoms share one reading.
+template <class C, int Width>
+struct Promoter<C, Width, true, false> {
+  float4 b[div_up(Width, 16)];
+  float a[C::kAtoms];
 
- public:
-  __device__ Promoter(Shared<C>& s, int consumer)
-      : ring(s.scales), first_slice(4 * C::kAtoms * consumer + threadIdx.x / 32 % 4) {}
-  __device__ void next_step() { ++slot; }
+  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int consumer) {
+    const ScaleSlot<C>& scales = s.scales.slots[slot];
+#pragma unroll
+    for (int atom = 0; atom < C::kAtoms; ++atom)
+      a[atom] = scales.a[4 * (C::kAtoms * consumer + atom) + threadIdx.x / 32 % 4];
+#pragma unroll
+    for (int i = 0; i < div_up(Width, 16); ++i)
+      b[i] = reinterpret_cast<const float4*>(scales.b)[4 * i + lane_index() % 4];
+  }
 
-  template <int Width, class Wait>
-  CUTLASS_DEVICE void add(int atom, float* sums, const float* products, Wait wait) const {
-    // A quad is a thread's four factors in 16 rows. Those for which there are registers are made while the MMAs run.
-    constexpr int kQuads = div_up(Width, 16), kSpare = C::kConsumerRegisters - (C::kAtoms + 1) * Width / 2 - 28;
-    constexpr int kEarly = kSpare < 4 ? 0 : kSpare / 4 < kQuads ? kSpare / 4 : kQuads;
-    compiler_fence();
-    const auto& scales = ring.slots[slot.index];
-    const float weight = scales.a[first_slice + 4 * atom];
-    float factors[kQuads][4];
-    const auto make = [&](int quad) {
-      const float4 b = reinterpret_cast<const float4*>(scales.b)[4 * quad + lane_index() % 4];
-      factors[quad][0] = b.x * weight, factors[quad][1] = b.y * weight;
-      factors[quad][2] = b.z * weight, factors[quad][3] = b.w * weight;
-    };
-#pragma unroll
-    for (int quad = 0; quad < kEarly; ++quad) {
-      make(quad);
-#pragma unroll
-      for (float& factor : factors[quad]) asm volatile("" : "+f"(factor));
-    }
-    wait();
+  CUTLASS_DEVICE void add(int atom, float* sums, const float* products) const {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) {
-      if (i % 8 == 0 && i / 8 >= kEarly) make(i / 8);
-      sums[i] += products[i] * factors[i / 8][i / 4 % 2 * 2 + i % 2];
+      const float4 four = b[i / 8];
+      sums[i] += products[i] * (a[atom] * (i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x)));
     }
+  }
+};
+
+// With B on the M side, it needs those of two rows and four panels.
+template <class C, int Width>
+struct Promoter<C, Width, true, true> {
+  float factors[C::kPanels][2];
+
+  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int consumer) {
+    const ScaleSlot<C>& scales = s.scales.slots[slot];
+#pragma unroll
+    for (int i = 0; i < 2 * C::kPanels; ++i)
+      factors[i / 2][i % 2] = scales.a[i / 2] * scales.b[scales.position(row_on_m(consumer)) + 2 * (i % 2)];
+  }
+
+  CUTLASS_DEVICE void add(int atom, float* sums, const float* products) const {
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) sums[i] += products[i] * factors[2 * atom + i / 32][i / 2 % 2];
   }
 };
 

@@ -7,7 +7,7 @@
 namespace moe_gemm {
 
 // Each warpgroup stages its 64 columns in 16 bits, and then eight lanes take a row of both.
-template <class C>
+template <class C, bool BOnM = C::kBOnM>
 class QuantizingEpilogue {
   using Activation = typename C::Activation;
   static_assert(C::kTileCols == kScaleBlock && C::kConsumers == 2 && C::kStoreLines == 32);

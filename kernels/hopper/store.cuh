@@ -28,14 +28,21 @@ class TileStore {
 #pragma unroll
     for (int first = 0; first < C::kWidth; first += kChunkRows) {
       if (first >= work.rows) break;
-      if (thread == 0) cute::tma_store_wait<C::kStoreBuffers - 1>();
-      sync();
-      stage(first, work.rows, value);
-      cutlass::arch::fence_view_async_shared();
-      sync();
-      if (thread == 0) send(map, work, first, col, accumulate);
-      next_buffer();
+      write_chunk(map, work, first, col, accumulate, [&] { stage(first, work.rows, value); });
     }
+  }
+
+  // Stores the tile's rows from `first` on, once fill() has put them into the present buffer.
+  template <class Fill>
+  CUTLASS_DEVICE void write_chunk(const TensorMap& map, const Work& work, int first, int col, bool accumulate,
+                                  Fill fill) {
+    if (thread == 0) cute::tma_store_wait<C::kStoreBuffers - 1>();
+    sync();
+    fill();
+    cutlass::arch::fence_view_async_shared();
+    sync();
+    if (thread == 0) send(map, work, first, col, accumulate);
+    next_buffer();
   }
 
   // Shared memory must outlive the copies that read it.

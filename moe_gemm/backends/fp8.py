@@ -27,11 +27,6 @@ class Scales:
     def by_block(self) -> bool:
         return self.w[0].ndim == 3
 
-    @property
-    def promotes(self) -> bool:
-        """Whether partial sums leave the tensor cores after every 128 terms."""
-        return self.by_block or not self.fast_accum
-
 
 def block_count(size: int, block: int = BLOCK) -> int:
     return (size + block - 1) // block

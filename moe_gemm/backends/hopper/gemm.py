@@ -4,7 +4,7 @@ import torch
 
 from moe_gemm.backends.fp8 import Scales
 from moe_gemm.backends.hopper import tiles
-from moe_gemm.backends.hopper.launch import Launcher, Rows
+from moe_gemm.backends.hopper.launch import Launcher, Rows, promotion_of
 from moe_gemm.backends.hopper.prefetch import prefetch_for
 from moe_gemm.backends.plan import new_plan, run_setup
 from moe_gemm.groups import Groups
@@ -23,7 +23,7 @@ def forward(
 ) -> torch.Tensor:
     device, rows, (count, n, _) = device_of(x), x.shape[0], w.shape
     sms = device.usable_sms(num_sms)
-    tile = tiles.for_gemm(rows, count, n, sms, promotes=scales is not None and scales.promotes)
+    tile = tiles.for_gemm(rows, count, n, sms, promotion_of(scales))
     plan, spans = new_plan(x, count, tile.rows)
     run_setup(device, groups, rows, plan, prefetch=prefetch_for(w, rows, sms == device.sm_count))
     Launcher(device, plan, sms).linear(tile, [Rows(x)], [w], out, bias=bias, scales=scales, zero_gaps=zero_gaps)

@@ -13,7 +13,17 @@ from moe_gemm.backends.fp8 import Scales
 from moe_gemm.backends.hopper import params as maps
 from moe_gemm.backends.hopper.params import ActivationParams, Bias, GemmParams, RowScales, WeightScales
 from moe_gemm.backends.hopper.tiles import reads_weights_once
-from moe_gemm.backends.hopper.variant import LINE_BYTES, Gate, Job, Operand, Promotion, Tile, kernel
+from moe_gemm.backends.hopper.variant import (
+    LINE_BYTES,
+    Gate,
+    Job,
+    Operand,
+    Promotion,
+    Tile,
+    kernel,
+    promotion,
+    store_lines,
+)
 from moe_gemm.backends.layout import is_row_major, row_major_view
 from moe_gemm.backends.structs import Matrix, Plan, Reals
 from moe_gemm.runtime.device import Device
@@ -53,8 +63,8 @@ def _gather(params: GemmParams, rows: Rows) -> None:
     params.gathered, params.gather_index = Matrix.of(rows.matrix), address(rows.index)
 
 
-def _promotion(scales: Scales | None) -> Promotion:
-    return "None" if scales is None or not scales.promotes else "Scaled" if scales.by_block else "Plain"
+def promotion_of(scales: Scales | None) -> Promotion:
+    return "None" if scales is None else promotion(scales.by_block, scales.fast_accum)
 
 
 def _operands(tile: Tile, weights: Sequence[Tensor], parts: Sequence[Rows], scales: Scales | None = None) -> GemmParams:
@@ -103,10 +113,12 @@ class Launcher:
 
         `follows_gemm` promises that a GEMM on the same plan came before, and nothing since has written the weights.
         """
-        w, promotion = weights[0], _promotion(scales)
-        job = Job(w.dtype, out.dtype, "LinearEpilogue", "Rows", _major(w), parts[0].gathered, promotion=promotion)
+        w = weights[0]
+        job = Job(
+            w.dtype, out.dtype, "LinearEpilogue", "Rows", _major(w), parts[0].gathered, promotion=promotion_of(scales)
+        )
         params = _operands(tile, weights, parts, scales)
-        params.out = maps.ragged_store_map(out, job.store_lines)
+        params.out = maps.ragged_store_map(out, store_lines(job, tile))
         params.bias, params.output_scale = _bias(bias), Reals.of(row_scale)
         params.plan_is_old = follows_gemm
         if zero_gaps:
@@ -154,16 +166,14 @@ class Launcher:
             gathered=x.gathered,
             gate=gate,
             activation=activation.name,
-            promotion=_promotion(scales),
+            promotion=promotion_of(scales),
         )
-        if out_scale is None:
-            params.out = maps.ragged_store_map(out, job.store_lines)
-        else:
-            params.quantized, params.quantized_scales = Matrix.of(out), Matrix.of(out_scale)
+        params.out = maps.ragged_store_map(out, store_lines(job, tile))
+        params.quantized, params.quantized_scales = Matrix.of(out), Matrix.of(out_scale)
         if preactivation is not None:
             params.saves_preactivation = True
             for i, part in enumerate(preactivation.split(out.shape[1], dim=1)):
-                params.saved[i] = maps.ragged_store_map(part, job.store_lines)
+                params.saved[i] = maps.ragged_store_map(part, store_lines(job, tile))
         self._launch(job, tile, params)
 
     def differentiate(
@@ -199,7 +209,7 @@ class Launcher:
                 _gather(params, rows)
         gathered: Operand = "A" if right.index is not None else left.gathered
         job = Job(left.matrix.dtype, out.dtype, "PlainEpilogue", "Depth", "MN", gathered)
-        params.out = maps.stacked_map(out, job.store_lines * 2 // out.element_size())
+        params.out = maps.stacked_map(out, store_lines(job, tile) * 2 // out.element_size())
         _, params.rows, params.cols = out.shape
         params.accumulate = accumulate
         self._launch(job, tile, params)

@@ -13,7 +13,7 @@ PANEL_ROWS = 64
 LINE_BYTES = 128
 _MOST_SHARED_BYTES = 227 * 1024
 _STORE_BUFFERS = 2
-_BARRIER_BYTES = 1024
+_QUEUE_BYTES = 256
 
 Operand = Literal["None", "A", "B"]
 Gate = Literal["None", "Split", "Interleaved"]
@@ -29,6 +29,7 @@ class Tile:
     width: int  # the most rows of B in a block's tile
     multicast: Operand = "None"  # the operand that a cluster of two blocks shares
     width_step: int = 16  # MMA widths are its multiples, and each one adds compile time
+    b_on_m: bool = False  # for block scales: B takes the MMA's 64-row side
 
     @property
     def cluster(self) -> int:
@@ -64,21 +65,29 @@ class Job:
     activation: str = "void"
     promotion: Promotion = "None"
 
-    @property
-    def store_lines(self) -> int:
-        """The lines of a staging buffer. Block scales need some of that room."""
-        return 32 if self.promotion == "Scaled" else 64
+
+def promotion(by_block: bool, fast_accum: bool) -> Promotion:
+    """How an FP8 GEMM adds up its steps."""
+    return "Scaled" if by_block else "None" if fast_accum else "Plain"
+
+
+def store_lines(job: Job, tile: Tile) -> int:
+    """The lines of a staging buffer. Quantising from one takes eight of 256 threads a line."""
+    return 32 if job.epilogue == "QuantizingEpilogue" and not tile.b_on_m else 64
+
+
+def _shared_memory(job: Job, tile: Tile) -> tuple[int, int]:
+    """The most stages that fit, and the size of `Shared` with them."""
+    scale_bytes = 4 * (tile.width + (4 if tile.b_on_m else 16)) if job.promotion == "Scaled" else 0
+    stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES + scale_bytes + 16
+    other_bytes = tile.consumers * _STORE_BUFFERS * store_lines(job, tile) * LINE_BYTES + scale_bytes + _QUEUE_BYTES
+    stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
+    return stages, -(-(stages * stage_bytes + other_bytes) // 1024) * 1024
 
 
 @functools.cache
 def kernel(job: Job, tile: Tile) -> Kernel:
-    stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES
-    other_bytes = tile.consumers * _STORE_BUFFERS * job.store_lines * LINE_BYTES + _BARRIER_BYTES
-    if job.promotion == "Scaled":
-        slot_bytes = 4 * (tile.width + 16)  # ScaleSlot; there are four more of them than stages
-        stage_bytes, other_bytes = stage_bytes + slot_bytes, other_bytes + 4 * slot_bytes
-    stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
-    shared_bytes = -(-(stages * stage_bytes + other_bytes) // 1024) * 1024  # the struct's alignment
+    stages, shared_bytes = _shared_memory(job, tile)
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[job.element],
         "OUTPUT": ELEMENTS[job.output],
@@ -90,6 +99,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "GATHERED": job.gathered,
         "GATE": job.gate,
         "PROMOTION": job.promotion,
+        "B_ON_M": int(tile.b_on_m),
         "MULTICAST": tile.multicast,
         "CLUSTERED": tile.cluster - 1,
         "CONSUMERS": tile.consumers,
@@ -98,7 +108,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "WIDTH_STEP": tile.width_step,
         "BOX_ROWS": tile.box_rows,
         "STAGES": stages,
-        "STORE_LINES": job.store_lines,
+        "STORE_LINES": store_lines(job, tile),
         "SHARED_BYTES": shared_bytes,
     }
     return Kernel("hopper.cu", "hopper_gemm", tuple(macros.items()), 128 * (1 + tile.consumers), shared_bytes)

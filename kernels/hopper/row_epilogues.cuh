@@ -1,0 +1,116 @@
+// The epilogues for tiles with B on the MMA's M side. A warpgroup has 64 rows, and each atom 128 columns:
+// sums[atom][4 * j + 2 * h + e] belongs to row row_on_m() + 8 * h and to the atom's column 8 * j + 2 * (lane % 4) + e.
+#pragma once
+
+#include "hopper/quantizing_epilogue.cuh"
+
+namespace moe_gemm {
+
+template <class C>
+struct RowEpilogue {
+  static_assert(C::kBOnM);
+  const GemmParams& p;
+  const Work& work;
+  const int consumer;
+
+  __device__ int first_row() const { return kPanelRows * consumer; }
+
+  CUTLASS_DEVICE void weigh(const Reals& weights, Accumulators<C>& acc) const {
+    if (!weights) return;
+    float factors[2] = {};
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      if (const int row = row_on_m(consumer) + 8 * h; row < work.rows)
+        factors[h] = weights.at<typename C::Output>(work.row + row);
+    acc.for_each([&](float& sum, int, int i) { sum *= factors[i / 2 % 2]; });
+  }
+
+  // A lane loads every 32nd column's bias, and the others fetch it from there.
+  CUTLASS_DEVICE void add_bias(Accumulators<C>& acc) const {
+    if (!p.bias.data) return;
+    float bias[C::kAtoms][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * C::kAtoms; ++i)
+      if (const int col = panel_column<C>(work, i / 2) + i % 2 * 32 + lane_index(); col < p.cols)
+        bias[i / 4][i % 4] = float(C::Output::bitcast(p.bias.at(work.group, panel_part<C>(i / 2), col)));
+#pragma unroll
+    for (int i = 0; i < 32 * C::kAtoms; ++i) {
+      const int atom = i / 32, j = i % 32 / 2, e = i % 2;
+      const float value = __shfl_sync(kWholeWarp, bias[atom][j / 4], j % 4 * 8 + lane_index() % 4 * 2 + e);
+      acc.sums[atom][4 * j + e] += value;
+      acc.sums[atom][4 * j + 2 + e] += value;
+    }
+  }
+};
+
+// (sums + bias) * output_scale.
+template <class C>
+class LinearEpilogue<C, true> : public RowEpilogue<C> {
+ public:
+  CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
+    if (this->first_row() >= this->work.rows) return;
+    this->add_bias(acc);
+    this->weigh(this->p.output_scale, acc);
+    const int line = threadIdx.x % 128 / 32 * 16 + lane_index() % 16;
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) {
+      store.write_chunk(this->p.out, this->work, this->first_row(), panel_column<C>(this->work, panel), false, [&] {
+#pragma unroll
+        for (int chunk = 0; chunk < 8; chunk += 2) {
+          Floats<8> values;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) values[i] = acc.sums[panel / 2][panel % 2 * 32 + 4 * chunk + i];
+          const uint4 r = pack<typename C::Output>(values);
+          char* target = store.slot(line, chunk + lane_index() / 16);
+          cute::SM90_U32x4_STSM_N::copy(r.x, r.y, r.z, r.w, *reinterpret_cast<cute::uint128_t*>(target));
+        }
+      });
+    }
+  }
+};
+
+// activation(sums * input_scale + bias) in FP8. Four lanes hold a row's block of 128.
+template <class C>
+class QuantizingEpilogue<C, true> : public RowEpilogue<C> {
+ public:
+  CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
+    const GemmParams& p = this->p;
+    const Work& work = this->work;
+    if (this->first_row() >= work.rows) return;
+    this->weigh(p.input_scale, acc);
+    this->add_bias(acc);
+#pragma unroll
+    for (int atom = 0; atom < (C::Activation::kGated ? 1 : C::kAtoms); ++atom) {
+      const int col = panel_column<C>(work, 2 * atom);
+#pragma unroll
+      for (int i = 0; i < acc.kCount; ++i)
+        acc.sums[atom][i] = C::Activation::evaluate(p.activation, acc.sums[atom][i], acc.sums[1][i]).value;
+      store.write_chunk(p.out, work, this->first_row(), col, false, [&] {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          // Columns past the end come out as zero or NaN, and neither counts towards the scale.
+          Sixteen items[2];
+#pragma unroll
+          for (int n = 0; n < 32; ++n) {
+            const int i = n / 2 * 4 + 2 * h + n % 2;
+            items[n / 16].set(n % 16, acc.sums[atom][i]);
+          }
+          const float scale = shared_scale<4>(fmaxf(items[0].largest(), items[1].largest()));
+          int row = row_on_m(this->consumer) + 8 * h;
+          asm volatile("" : "+r"(row));  // or its sixteen swizzled addresses stay in registers through the main loop
+          if (lane_index() % 4 == 0 && row < work.rows && col < p.cols)
+            *p.quantized_scales.at<float>(work.row + row, col / kScaleBlock) = scale;
+          const uint4 low = items[0].encode(scale), high = items[1].encode(scale);
+          const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+          for (int chunk = 0; chunk < 8; ++chunk) {
+            auto* pairs = reinterpret_cast<uint16_t*>(store.slot(row % kPanelRows, chunk)) + lane_index() % 4;
+            pairs[0] = words[chunk], pairs[4] = words[chunk] >> 16;
+          }
+        }
+      });
+    }
+  }
+};
+
+}  // namespace moe_gemm
