@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_gemm.nn import MoEExperts, MoELayer
+from moe_gemm.nn import MoELayer, skipped_ids
 
 from .inputs import Inputs, PaddedInputs
 from .results import Results
@@ -26,7 +26,7 @@ class Target:
         # Only a forward of our own is known to skip padding; a subclass may have replaced it.
         forward = getattr(function.forward if isinstance(function, nn.Module) else function, "__func__", None)
         self._takes_mask = padded and forward is MoELayer.forward
-        self._takes_ids = padded and forward is MoEExperts.forward
+        self._takes_ids = padded and skipped_ids.is_marked(forward)
 
     def allocate(self, examples: list[torch.Tensor], max_tokens: int | None) -> Inputs:
         # Buffers made in inference mode could not be written by a call outside it.

@@ -119,6 +119,16 @@ def check_in_a_layer_under_autocast_and_capture():
         assert_rows_close(y, MoELayer(router, whole)(x), roundings=3)
 
 
+def check_captured_padding_reaches_no_expert():
+    layer, _, sharded = make_modules("cpu")
+    live_slots = []
+    sharded.register_forward_pre_hook(lambda _, args: live_slots.append(int((args[1] >= 0).sum())))
+    replay = moe_gemm.graphs.capture(sharded, *make_tokens(layer, MAX_TOKENS), max_tokens=MAX_TOKENS)
+    x, ids, weights = make_tokens(layer, 5)
+    replay(x, ids.abs(), weights)
+    assert live_slots[-1] == ids.numel()
+
+
 def check_compiles_whole():
     layer, _, sharded = make_modules("cpu", dtype=torch.float32)
     x, ids, weights = make_tokens(layer, uneven_counts()[distributed.get_rank()])
@@ -143,6 +153,10 @@ def check_refusals():
     layer, _, sharded = make_modules("cpu")
     with pytest.raises(ValueError, match="x has 13 tokens, but max_tokens is 12"):
         sharded(*make_tokens(layer, MAX_TOKENS + 1))
+    with pytest.raises(ValueError, match=f"router.num_experts is {LOCAL} but experts.num_experts is"):
+        MoELayer(Router(LOCAL, 256, 2), sharded)
+    with pytest.raises(ValueError, match=r"router\.hidden_size is 8"):
+        MoELayer(Router(sharded.num_experts, 8, 2), sharded)
     x, ids, weights = make_tokens(layer, 2)
     with pytest.raises(ValueError, match=r"topk_weights has shape \[2, 1\]"):
         sharded(x, ids, weights[:, :1])
@@ -206,6 +220,7 @@ SHARDING_CHECKS = [
     check_subgroups,
     check_fp8,
     check_in_a_layer_under_autocast_and_capture,
+    check_captured_padding_reaches_no_expert,
     check_builds_on_meta,
     check_refusals,
 ]

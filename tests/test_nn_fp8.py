@@ -237,3 +237,13 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+@recipes
+def test_forward_takes_quantized_rows_and_a_buffer(device, recipe):
+    layer, (x, ids, weights) = sample(device)
+    module = MoEExperts.from_weights(**quantized(layer, recipe))
+    values, scale = quantize_fp8(x, block=(1, 128) if recipe == "fp8_block" else None)
+    out = torch.full_like(x, torch.nan)
+    assert module(values, ids, weights, x_scale=scale, out=out) is out
+    assert_rows_close(out, module(x, ids, weights), roundings=3)

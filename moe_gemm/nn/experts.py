@@ -12,6 +12,7 @@ from moe_gemm.nn.gate_up import GateUp, Held, as_argument, as_option, hold, part
 from moe_gemm.nn.loading import fit_state_dict
 from moe_gemm.nn.main_grad import with_main_grads
 from moe_gemm.nn.sharing import shared, shared_scales
+from moe_gemm.nn.skipped_ids import skips_negative_ids
 from moe_gemm.ops.experts import moe_experts
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -193,8 +194,20 @@ class MoEExperts(nn.Module):
                 else:
                     nn.init.uniform_(tensor, -bound, bound)
 
-    def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """Maps x [T, H], with ids and weights [T, k], to [T, H]. Ids outside [0, E) are skipped."""
+    @skips_negative_ids
+    def forward(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        x_scale: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Maps x [T, H], with ids and weights [T, k], to [T, H]. Ids outside [0, E) are skipped.
+
+        `x_scale`, for an x that is already FP8, and `out` are those of `moe_experts`.
+        """
         w_in, w_out = parts_of(self.w_in), parts_of(self.w_out)
         w_in_main_grad = w_out_main_grad = parts_of(None)
         if self.accumulate_main_grad:
@@ -212,6 +225,8 @@ class MoEExperts(nn.Module):
             w_out_bias=self.w_out_bias,
             w_in_scale=as_option(parts_of(self.w_in_scale)),
             w_out_scale=self.w_out_scale,
+            x_scale=x_scale,
+            out=out,
             fast_accum=self.fast_accum,
             weights_on_input=self.weights_on_input,
             num_sms=self.num_sms,

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from moe_gemm.nn.experts import MoEExperts
 from moe_gemm.nn.router import Router, Routing
 
 
@@ -12,7 +11,8 @@ class MoELayer(nn.Module):
 
     Args:
         router: chooses the experts.
-        experts: a `MoEExperts`, or a module that is called like one.
+        experts: a `MoEExperts`, or a module that is called like one. Its `num_experts` and `hidden_size`, if it has
+            them, must be the router's.
         shared_expert: any module from [..., H] to [..., H]. It sees every token.
     """
 
@@ -24,14 +24,13 @@ class MoELayer(nn.Module):
             raise TypeError(f"experts is a {type(experts).__name__}; it must be a module called like MoEExperts")
         if shared_expert is not None and not isinstance(shared_expert, nn.Module):
             raise TypeError(f"shared_expert is a {type(shared_expert).__name__}; it must be a module or None")
-        if isinstance(experts, MoEExperts):
-            # Ids past the last expert are skipped, so a mismatch would drop tokens without a word.
-            for name in ("num_experts", "hidden_size"):
-                if getattr(router, name) != getattr(experts, name):
-                    raise ValueError(
-                        f"router.{name} is {getattr(router, name)} but experts.{name} is {getattr(experts, name)}; "
-                        "they must be equal"
-                    )
+        # Ids past the last expert are skipped, so a mismatch would drop tokens without a word.
+        for name in ("num_experts", "hidden_size"):
+            if hasattr(experts, name) and getattr(router, name) != getattr(experts, name):
+                raise ValueError(
+                    f"router.{name} is {getattr(router, name)} but experts.{name} is {getattr(experts, name)}; "
+                    "they must be equal"
+                )
         self.router = router
         self.experts = experts
         self.shared_expert = shared_expert

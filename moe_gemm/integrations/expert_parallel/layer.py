@@ -6,9 +6,8 @@ from torch import distributed, nn
 from moe_gemm.backends.fp8 import ROW_BLOCK
 from moe_gemm.integrations.expert_parallel.exchange import Combine, Dispatch, Exchange
 from moe_gemm.nn import MoEExperts
-from moe_gemm.nn.gate_up import as_argument, as_option, parts_of
+from moe_gemm.nn.skipped_ids import skips_negative_ids
 from moe_gemm.ops import checks
-from moe_gemm.ops.experts import moe_experts
 from moe_gemm.ops.fp8 import quantize_fp8
 from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_no_grad
 
@@ -53,6 +52,7 @@ class ExpertParallel(nn.Module):
     def max_tokens(self) -> int:
         return self._exchange.capacity
 
+    @skips_negative_ids
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Maps x [T, H], with global ids and weights [T, k], to [T, H]. Ids outside [0, num_experts) are skipped.
 
@@ -78,31 +78,16 @@ class ExpertParallel(nn.Module):
 
     def _partial_fp8(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Tokens are quantised once, at home, which also halves the bytes that are gathered."""
-        experts = self.local_experts
         check_no_grad(x, weights)
-        by_block = experts.quantization == "fp8_block"
+        by_block = self.local_experts.quantization == "fp8_block"
         values, scale = quantize_fp8(x, block=ROW_BLOCK if by_block else None)
         values, scale, ids, weights = self._exchange.gather(
             [values, scale if by_block else scale[:, None], ids, weights]
         )
-        return moe_experts(
-            values,
-            self._local(ids),
-            weights,
-            as_argument(parts_of(experts.w_in)),
-            experts.w_out,
-            activation=experts.activation,
-            interleaved=experts.interleaved,
-            weights_on_input=experts.weights_on_input,
-            num_sms=experts.num_sms,
-            w_in_bias=as_option(parts_of(experts.w_in_bias)),
-            w_out_bias=experts.w_out_bias,
-            w_in_scale=as_option(parts_of(experts.w_in_scale)),
-            w_out_scale=experts.w_out_scale,
-            fast_accum=experts.fast_accum,
-            x_scale=scale if by_block else scale[:, 0],
-            out=x.new_empty(values.shape),
+        partial: Tensor = self.local_experts(
+            values, self._local(ids), weights, x_scale=scale if by_block else scale[:, 0], out=x.new_empty(values.shape)
         )
+        return partial
 
     def _local(self, ids: Tensor) -> Tensor:
         """Other ranks' experts fall outside the local range, where a slot costs no GEMM work."""
