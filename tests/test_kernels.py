@@ -159,6 +159,8 @@ def layout_assertions(mirror):
     name = mirror.__name__
     facts = {f"sizeof({name})": ctypes.sizeof(mirror)}
     for field, kind in mirror._fields_:
+        if field == "_padding":  # what `alignas` adds at the end, which ctypes cannot express before Python 3.13
+            continue
         facts[f"OFFSET({name}, {field})"] = getattr(mirror, field).offset
         facts[f"sizeof({name}::{field})"] = ctypes.sizeof(kind)
         facts[f"cuda::std::is_same_v<decltype({name}::{field}), float>"] = int(kind is ctypes.c_float)
