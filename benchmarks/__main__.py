@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import adapter_suites, fp8_suites, gemm_suites, layer_suites, report
-from benchmarks.cases import Case, Result, measure
+from benchmarks.cases import Case, Result, describe, measure
+from benchmarks.libraries import LIBRARIES
 from benchmarks.workloads import MODELS, Selection
 
 # A suite's docstring is its title in the report.
@@ -38,6 +39,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--runs", type=_positive, default=3, help="a case's figure is their median (default: 3)")
     parser.add_argument("--tokens", type=_positive, nargs="+", default=[], help="in place of each suite's own counts")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="(default: all)")
+    parser.add_argument("--peers", nargs="+", choices=LIBRARIES, default=[], help="installed libraries to race as well")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args(argv)
     # Python 3.11's argparse rejects an empty list of positionals if they have `choices`.
@@ -52,7 +54,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(arguments: argparse.Namespace, device: torch.device, machine: dict[str, str]) -> int:
     """Measure and print every chosen case. Returns the exit status: 1 if any failed."""
-    selection = Selection(device, [MODELS[name] for name in arguments.models], arguments.tokens)
+    selection = Selection(device, [MODELS[name] for name in arguments.models], arguments.tokens, arguments.peers)
     results: dict[str, list[Result]] = {suite: [] for suite in arguments.suites}
     failures: list[str] = []
     try:
@@ -64,10 +66,10 @@ def run(arguments: argparse.Namespace, device: torch.device, machine: dict[str, 
                     result = measure(case, arguments.runs)
                 except Exception as error:  # One case that is wrong or does not fit should not cost the others.
                     traceback.print_exc()
-                    reason = str(error).partition("\n")[0]
-                    failures.append(f"{suite} {case.name} {case.tokens}: {type(error).__name__}: {reason}")
+                    failures.append(f"{suite} {case.name} {case.tokens}: {describe(error)}")
                 else:
                     results[suite].append(result)
+                    failures += [f"{suite} {case.name} {case.tokens}: {line}" for line in result.rival_failures]
                     print(report.format_result(result), flush=True)
                 # The case's graphs are gone; hand their pools back before the next one's inputs are made.
                 del case
@@ -88,6 +90,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     machine = {"GPU": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         machine["transformers"] = importlib.metadata.version("transformers")
+    for name in arguments.peers:
+        try:
+            machine[name] = LIBRARIES[name].load().__version__
+        except (ImportError, OSError) as error:
+            print(f"--peers {name}: {describe(error)}. docs/benchmarks.md says how to get it.", file=sys.stderr)
+            return 2
     return run(arguments, torch.device("cuda", torch.cuda.current_device()), machine)
 
 

@@ -1,14 +1,24 @@
 """One comparison between moe_gemm and its peers: check that they agree, then time them."""
 
 import statistics
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from benchmarks.harness import Call, Output, capture, race
+from benchmarks.harness import Call, Captured, Output, capture, race
 
 OURS = "moe_gemm"
+
+
+@dataclass(frozen=True)
+class Rival:
+    """An optional library's call."""
+
+    call: Call
+    rows: torch.Tensor | None = None
+    """If its result is padded, the rows of the last call's that correspond to ours."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Case:
     """The largest relative difference allowed between a row of ours and the same row of a peer's."""
     extras: Callable[[], dict[str, float]] = dict
     """Measures what the case reports besides time."""
+    rivals: Mapping[str, Rival] = field(default_factory=dict)
+    """They race too, but count only towards `Result.best_peer_speedup`."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,8 @@ class Result:
     tokens: int
     runs: Sequence[Mapping[str, float]]
     extras: Mapping[str, float] = field(default_factory=dict)
+    rivals: Sequence[str] = ()
+    rival_failures: Sequence[str] = ()
 
     @property
     def microseconds(self) -> dict[str, float]:
@@ -42,8 +56,17 @@ class Result:
 
     @property
     def speedup(self) -> float:
-        """The best peer's time over ours. Clocks drift between runs, so each ratio is taken within one."""
-        return statistics.median(min(run[name] for name in run if name != OURS) / run[OURS] for run in self.runs)
+        """The time of the best of the suite's own peers over ours."""
+        return self._speedup_over([name for name in self.runs[0] if name != OURS and name not in self.rivals])
+
+    @property
+    def best_peer_speedup(self) -> float | None:
+        """The same with the optional libraries included, if any ran."""
+        return self._speedup_over([name for name in self.runs[0] if name != OURS]) if self.rivals else None
+
+    def _speedup_over(self, names: Sequence[str]) -> float:
+        # Clocks drift between runs, so each ratio is taken within one.
+        return statistics.median(min(run[name] for name in names) / run[OURS] for run in self.runs)
 
 
 class MismatchError(Exception):
@@ -55,7 +78,32 @@ def measure(case: Case, runs: int) -> Result:
     graphs = capture({OURS: case.ours, **case.peers}, case.count)
     for peer in case.peers:
         check_agreement(graphs[OURS].output, graphs[peer].output, case.tolerance, peer)
-    return Result(case.name, case.tokens, [race(graphs) for _ in range(runs)], case.extras())
+    failures = []
+    for name in case.rivals:
+        try:
+            graphs[name] = _capture_rival(case, name, graphs[OURS].output)
+        except Exception as error:  # Ours already agrees with the suite's peers, so the case stands without this one.
+            traceback.print_exc()
+            failures.append(f"{name}: {describe(error)}")
+    rivals = [name for name in case.rivals if name in graphs]
+    return Result(case.name, case.tokens, [race(graphs) for _ in range(runs)], case.extras(), rivals, failures)
+
+
+def describe(error: Exception) -> str:
+    """An error in one line."""
+    reason = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {reason}"
+
+
+def _capture_rival(case: Case, name: str, ours: Output) -> Captured:
+    rival = case.rivals[name]
+    # Each routing may need a kernel of its own, which must not be compiled during the capture.
+    for i in range(case.count):
+        rival.call(i)
+    graph = capture({name: rival.call}, case.count)[name]
+    theirs = tuple(output if rival.rows is None else output[rival.rows] for output in _as_tuple(graph.output))
+    check_agreement(ours, theirs, case.tolerance, name)
+    return graph
 
 
 def check_agreement(ours: Output, theirs: Output, tolerance: float, peer: str) -> None:

@@ -1,11 +1,11 @@
 """Suites that time the FP8 GEMM and the FP8 layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 import moe_gemm
-from benchmarks import peers, workloads
+from benchmarks import libraries, peers, workloads
 from benchmarks.cases import Case
 from benchmarks.workloads import Model, Selection
 from moe_gemm.backends.fp8 import ROW_BLOCK, WEIGHT_BLOCK, dequantize
@@ -28,18 +28,18 @@ def row(selection: Selection) -> Iterator[Case]:
         for projection, (n, k) in model.projections.items():
             w = moe_gemm.quantize_fp8(workloads.random_weights(model.experts, n, k, selection.device))
             for tokens in selection.tokens or workloads.TOKENS:
-                yield _row_case(model, projection, tokens, w)
+                yield _row_case(model, projection, tokens, w, selection.libraries)
 
 
 def block(selection: Selection) -> Iterator[Case]:
     """grouped_gemm_fp8 with block scales beside torch's BF16 grouped_mm"""
     for model in selection.models:
-        if model.name == "gpt-oss-20b":  # 2880 is not a whole number of blocks
+        if not model.has_whole_blocks:
             continue
         for projection, (n, k) in model.projections.items():
             w, w_bf16 = _in_blocks(workloads.random_weights(model.experts, n, k, selection.device), WEIGHT_BLOCK)
             for tokens in selection.tokens or workloads.TOKENS:
-                yield _block_case(model, projection, tokens, w, w_bf16)
+                yield _block_case(model, projection, tokens, w, w_bf16, selection.libraries)
 
 
 def layer(selection: Selection) -> Iterator[Case]:
@@ -58,7 +58,7 @@ def _in_blocks(tensor: torch.Tensor, shape: tuple[int, int]) -> tuple[_Quantized
     return (values, scale), dequantize(values, scale, shape, torch.bfloat16)
 
 
-def _row_case(model: Model, projection: str, tokens: int, weights: _Quantized) -> Case:
+def _row_case(model: Model, projection: str, tokens: int, weights: _Quantized, rivals: Sequence[str]) -> Case:
     w, w_scale = weights
     x, x_scale = moe_gemm.quantize_fp8(workloads.random_rows(tokens * model.top_k, w.shape[2], w.device))
     sizes = workloads.routed_sizes(model, tokens, w.device)
@@ -70,10 +70,13 @@ def _row_case(model: Model, projection: str, tokens: int, weights: _Quantized) -
         ours=lambda i: moe_gemm.grouped_gemm_fp8(x, w, x_scale, w_scale, sizes[i], fast_accum=True),
         peers={"torch": lambda i: peers.torch_gemm_fp8(x, w, x_scale, w_scale, ends[i])},
         tolerance=_FAST_ACCUM_TOLERANCE,
+        rivals=libraries.rivals(rivals, "fp8-row", tokens, (x, w, x_scale, w_scale), sizes),
     )
 
 
-def _block_case(model: Model, projection: str, tokens: int, weights: _Quantized, w_bf16: torch.Tensor) -> Case:
+def _block_case(
+    model: Model, projection: str, tokens: int, weights: _Quantized, w_bf16: torch.Tensor, rivals: Sequence[str]
+) -> Case:
     w, w_scale = weights
     (x, x_scale), x_bf16 = _in_blocks(workloads.random_rows(tokens * model.top_k, w.shape[2], w.device), ROW_BLOCK)
     sizes = workloads.routed_sizes(model, tokens, w.device)
@@ -85,6 +88,7 @@ def _block_case(model: Model, projection: str, tokens: int, weights: _Quantized,
         ours=lambda i: moe_gemm.grouped_gemm_fp8(x, w, x_scale, w_scale, sizes[i]),
         peers={"torch BF16": lambda i: peers.torch_gemm(x_bf16, w_bf16, ends[i])},
         tolerance=_DEQUANTIZED_TOLERANCE,
+        rivals=libraries.rivals(rivals, "fp8-block", tokens, (x, w, x_scale, w_scale), sizes),
     )
 
 

@@ -1,11 +1,12 @@
 """Suites that time one grouped GEMM beside torch's `grouped_mm`."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 import moe_gemm
-from benchmarks import peers, workloads
+from benchmarks import libraries, peers, workloads
 from benchmarks.cases import Case
 from benchmarks.workloads import Selection
 
@@ -19,12 +20,12 @@ _Operands = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
 
 def gemm(selection: Selection) -> Iterator[Case]:
     """grouped_gemm beside torch's grouped_mm"""
-    return _sweep(selection, workloads.TOKENS, _forward_operands, moe_gemm.grouped_gemm, peers.torch_gemm)
+    return _sweep("gemm", selection, workloads.TOKENS, _forward_operands, moe_gemm.grouped_gemm, peers.torch_gemm)
 
 
 def portable(selection: Selection) -> Iterator[Case]:
     """grouped_gemm on the portable back end beside torch's grouped_mm"""
-    return _sweep(selection, workloads.TRAINING_TOKENS, _forward_operands, _portable_gemm, peers.torch_gemm)
+    return _sweep("portable", selection, workloads.TRAINING_TOKENS, _forward_operands, _portable_gemm, peers.torch_gemm)
 
 
 def granite(selection: Selection) -> Iterator[Case]:
@@ -42,16 +43,20 @@ def granite(selection: Selection) -> Iterator[Case]:
 
 def dgrad(selection: Selection) -> Iterator[Case]:
     """grouped_gemm_dgrad beside torch's grouped_mm"""
-    return _sweep(selection, workloads.TRAINING_TOKENS, _dgrad_operands, moe_gemm.grouped_gemm_dgrad, peers.torch_dgrad)
+    return _sweep(
+        "dgrad", selection, workloads.TRAINING_TOKENS, _dgrad_operands, moe_gemm.grouped_gemm_dgrad, peers.torch_dgrad
+    )
 
 
 def wgrad(selection: Selection) -> Iterator[Case]:
     """grouped_gemm_wgrad beside torch's grouped_mm"""
-    return _sweep(selection, workloads.TRAINING_TOKENS, _wgrad_operands, moe_gemm.grouped_gemm_wgrad, peers.torch_wgrad)
+    return _sweep(
+        "wgrad", selection, workloads.TRAINING_TOKENS, _wgrad_operands, moe_gemm.grouped_gemm_wgrad, peers.torch_wgrad
+    )
 
 
 def _sweep(
-    selection: Selection, default_tokens: Sequence[int], make_operands: _Operands, ours: _Gemm, peer: _Gemm
+    suite: str, selection: Selection, default_tokens: Sequence[int], make_operands: _Operands, ours: _Gemm, peer: _Gemm
 ) -> Iterator[Case]:
     for model in selection.models:
         for projection, (n, k) in model.projections.items():
@@ -59,7 +64,10 @@ def _sweep(
             for tokens in selection.tokens or default_tokens:
                 sizes = workloads.routed_sizes(model, tokens, selection.device)
                 operands = [make_operands(w, tokens * model.top_k)] * len(sizes)
-                yield _case(f"{model.name} {projection}", tokens, operands, sizes, ours, peer)
+                yield dataclasses.replace(
+                    _case(f"{model.name} {projection}", tokens, operands, sizes, ours, peer),
+                    rivals=libraries.rivals(selection.libraries, suite, tokens, operands[0], sizes),
+                )
 
 
 def _case(

@@ -18,41 +18,50 @@ class Summary:
     worst_case: str
 
 
-def summarize(results: Sequence[Result]) -> list[Summary]:
-    """One summary for each token count, in ascending order."""
-    summaries = []
-    for tokens in sorted({result.tokens for result in results}):
-        cases = [result for result in results if result.tokens == tokens]
-        mean = statistics.geometric_mean(result.speedup for result in cases)
-        worst = min(cases, key=lambda result: result.speedup)
-        summaries.append(Summary(tokens, len(cases), mean, worst.speedup, worst.name))
-    return summaries
+def summarize(results: Sequence[Result], best_peer: bool = False) -> list[Summary]:
+    """One summary for each token count, in ascending order. `best_peer` keeps the cases where a library raced."""
+    by_tokens: dict[int, list[tuple[float, str]]] = {}
+    for result in results:
+        if (speedup := result.best_peer_speedup if best_peer else result.speedup) is not None:
+            by_tokens.setdefault(result.tokens, []).append((speedup, result.name))
+    return [
+        Summary(tokens, len(cases), statistics.geometric_mean(speedup for speedup, _ in cases), *min(cases))
+        for tokens, cases in sorted(by_tokens.items())
+    ]
 
 
 def format_heading(suite: str, description: str) -> str:
     """The lines above a suite's cases."""
-    return f"\n{suite}: {description}\n{'case':<16} {'tokens':>6} {'speed-up':>8}  microseconds per call"
+    return f"\n{suite}: {description}\n{'case':<16} {'tokens':>6} {'speed-up':>8} {'vs best':>7}  microseconds per call"
 
 
 def format_result(result: Result) -> str:
     """One case's line."""
     figures = [f"{name} {value:7.1f}" for name, value in {**result.microseconds, **result.extras}.items()]
-    return f"{result.name:<16} {result.tokens:>6} {result.speedup:>8.3f}  {'  '.join(figures)}"
+    best = "-" if result.best_peer_speedup is None else f"{result.best_peer_speedup:.3f}"
+    return f"{result.name:<16} {result.tokens:>6} {result.speedup:>8.3f} {best:>7}  {'  '.join(figures)}"
+
+
+def format_machine(machine: Mapping[str, str]) -> str:
+    """The card and the libraries' versions."""
+    return ", ".join(f"{key} {value}" for key, value in machine.items())
 
 
 def format_summary(machine: Mapping[str, str], suites: Mapping[str, Sequence[Result]], failures: Sequence[str]) -> str:
-    """The closing table: every suite's geometric mean and worst case at each token count."""
-    lines = [
-        "\nSpeed-up over the best peer (" + ", ".join(f"{key} {value}" for key, value in machine.items()) + ")",
-        f"{'suite':<9} {'tokens':>6} {'cases':>5} {'geomean':>7} {'worst':>6}",
-    ]
-    for suite, results in suites.items():
-        lines += [
-            f"{suite:<9} {row.tokens:>6} {row.cases:>5} {row.geometric_mean:>7.3f} {row.worst:>6.3f}  {row.worst_case}"
-            for row in summarize(results)
-        ]
+    """The closing tables: every suite's geometric mean and worst case at each token count."""
+    lines = [f"\nSpeed-up over each suite's own peers ({format_machine(machine)})", *_table(suites, best_peer=False)]
+    if any(result.rivals for results in suites.values() for result in results):
+        lines += ["\nSpeed-up over the best peer, case by case, with those of --peers", *_table(suites, best_peer=True)]
     lines += [f"FAILED, and not counted: {failure}" for failure in failures]
     return "\n".join(lines)
+
+
+def _table(suites: Mapping[str, Sequence[Result]], best_peer: bool) -> list[str]:
+    return [f"{'suite':<9} {'tokens':>6} {'cases':>5} {'geomean':>7} {'worst':>6}"] + [
+        f"{suite:<9} {row.tokens:>6} {row.cases:>5} {row.geometric_mean:>7.3f} {row.worst:>6.3f}  {row.worst_case}"
+        for suite, results in suites.items()
+        for row in summarize(results, best_peer)
+    ]
 
 
 def to_json(
@@ -64,8 +73,14 @@ def to_json(
         "suites": {
             suite: {
                 "summary": [asdict(row) for row in summarize(results)],
+                "best_peer_summary": [asdict(row) for row in summarize(results, best_peer=True)],
                 "cases": [
-                    {**asdict(result), "microseconds": result.microseconds, "speedup": result.speedup}
+                    {
+                        **asdict(result),
+                        "microseconds": result.microseconds,
+                        "speedup": result.speedup,
+                        "best_peer_speedup": result.best_peer_speedup,
+                    }
                     for result in results
                 ],
             }

@@ -27,6 +27,11 @@ class Model:
         """N and K of a gated layer's two GEMMs."""
         return {"up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
 
+    @property
+    def has_whole_blocks(self) -> bool:
+        """Whether N and K are multiples of 128, as other libraries' block-scaled FP8 needs."""
+        return self.hidden % 128 == 0 and self.intermediate % 128 == 0
+
 
 MODELS: dict[str, Model] = {name: Model(name, **sizes) for name, sizes in _WORKLOADS["models"].items()}
 TOKENS: tuple[int, ...] = tuple(_WORKLOADS["tokens"])
@@ -41,6 +46,7 @@ class Selection:
     device: torch.device
     models: Sequence[Model] = tuple(MODELS.values())
     tokens: Sequence[int] = ()
+    libraries: Sequence[str] = ()
 
 
 def calls_per_graph(tokens: int) -> int:

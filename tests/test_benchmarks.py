@@ -1,6 +1,8 @@
 """The benchmark's workloads, checks, arithmetic and command line. A stand-in clock replaces the GPU's."""
 
 import contextlib
+import dataclasses
+import importlib.util
 import json
 import math
 from types import SimpleNamespace
@@ -10,10 +12,13 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks import harness, report, workloads
-from benchmarks.cases import OURS, Case, MismatchError, Result, check_agreement, measure
+from benchmarks.cases import OURS, Case, MismatchError, Result, Rival, check_agreement, measure
+from benchmarks.libraries import LIBRARIES, deepgemm, mslk, warm_deepgemm
+from moe_gemm.backends.fp8 import dequantize
+from moe_gemm.integrations import fbgemm
 
 CPU = torch.device("cpu")
-TINY = workloads.Model("tiny", hidden=64, intermediate=48, experts=4, top_k=2)
+TINY = workloads.Model("tiny", hidden=256, intermediate=128, experts=4, top_k=2)
 
 
 @pytest.fixture
@@ -59,6 +64,43 @@ def scaled_grouped_mm_on_cpu(a, b, a_scale, b_scale, *, offs, **options):
     dtype = torch.ops.aten._scaled_grouped_mm(a_meta, b_meta, *rest, **options).dtype
     rows = (a.float() * a_scale[:, None]).tensor_split(offs[:-1].tolist())
     return torch.cat([x @ w for x, w in zip(rows, b.float() * b_scale[:, None], strict=True)]).to(dtype)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """MSLK and DeepGEMM on the CPU. Returns the operand shapes of DeepGEMM's calls."""
+    shapes = []
+
+    def bf16(x, w, out, experts):
+        shapes.append((x.shape, w.shape))
+        assert (experts.dtype, out.dtype) == (torch.int32, torch.bfloat16)
+        out.fill_(math.nan)
+        for rows, target, ids in zip(*(t.unflatten(0, (-1, 128)) for t in (x, out, experts)), strict=True):
+            assert set(ids.tolist()) - {-1} == {int(ids[0])}
+            target[ids >= 0] = (rows[ids >= 0].float() @ w[ids[0]].float().T).bfloat16()
+
+    def fp8(x, w, out, experts):
+        assert x[1].T.is_contiguous()
+        bf16(dequantize(*x, (1, 128), torch.float32), dequantize(*w, (128, 128), torch.float32), out, experts)
+
+    def mslk_op(name):
+        def op(*arguments):
+            assert arguments[-1].dtype == torch.int64
+            assert name.endswith("_grad") or all(tensor.is_contiguous() for tensor in arguments)
+            return getattr(fbgemm, name)(*arguments)
+
+        return op
+
+    library = SimpleNamespace(
+        m_grouped_bf16_gemm_nt_contiguous=bf16,
+        m_grouped_bf16_gemm_nn_contiguous=lambda dy, w, *rest: bf16(dy, w.mT, *rest),
+        m_grouped_fp8_gemm_nt_contiguous=fp8,
+    )
+    monkeypatch.setattr(deepgemm, "load", lambda: library)
+    monkeypatch.setattr(mslk, "_op", mslk_op)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm_on_cpu)
+    monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
+    return shapes
 
 
 def result_with(name, tokens, speedup):
@@ -172,13 +214,75 @@ def test_a_wrong_case_fails_the_command_but_not_the_other_cases(clock, monkeypat
     assert "gemm halved 1: MismatchError" in failure
 
 
+@pytest.mark.parametrize("suite", ["gemm", "dgrad", "wgrad", "fp8-row", "fp8-block"])
+def test_libraries_agree_and_have_a_ratio_of_their_own(suite, clock, stand_ins, tmp_path, capsys):
+    path = tmp_path / "results.json"
+    argv = [suite, "--models", "tiny", "--tokens", "16", "256", "--peers", "mslk", "deepgemm", "--json", str(path)]
+    assert command.run(command.parse_arguments(argv), CPU, {"GPU": "none"}) == 0
+    results = json.loads(path.read_text())["suites"][suite]
+    from_128_tokens = [] if suite in ("wgrad", "fp8-row") else ["deepgemm"]
+    assert [case["rivals"] for case in results["cases"]] == [["mslk"], ["mslk", *from_128_tokens]] * 2
+    assert [row["cases"] for row in results["best_peer_summary"]] == [2, 2]
+    assert "over the best peer" in capsys.readouterr().out
+
+
+def test_a_faster_library_changes_only_the_best_peer_ratio():
+    result = Result("case", 1, [{OURS: 10, "torch": 20, "mslk": 8}], rivals=["mslk"])
+    assert (result.speedup, result.best_peer_speedup) == (2.0, 0.8)
+    assert report.format_result(result).split()[:4] == ["case", "1", "2.000", "0.800"]
+    assert [row.cases for row in report.summarize([result, result_with("alone", 1, 3.0)], best_peer=True)] == [1]
+
+
+def test_a_wrong_library_is_reported_and_the_case_stands(clock, monkeypatch, capsys):
+    case = dataclasses.replace(constant_case("right", 1.0), rivals={"mslk": Rival(lambda _: torch.zeros(2, 4))})
+    monkeypatch.setitem(command.SUITES, "gemm", lambda _: iter([case]))
+    assert command.run(command.parse_arguments(["gemm"]), CPU, {"GPU": "none"}) == 1
+    row, failure = capsys.readouterr().out.splitlines()[-2:]
+    assert row.split() == ["gemm", "1", "1", "2.000", "2.000", "right"]
+    assert "gemm right 1: mslk: MismatchError" in failure
+
+
+def test_warming_deepgemm_covers_the_shapes_of_a_run(stand_ins, monkeypatch):
+    monkeypatch.setattr(workloads, "MODELS", {"tiny": TINY})
+    monkeypatch.setattr(workloads, "TOKENS", (16, 256))
+    monkeypatch.setattr(workloads, "TRAINING_TOKENS", (512,))
+    for job in warm_deepgemm.jobs():
+        job.run(CPU)
+    warmed = sorted(stand_ins)
+    stand_ins.clear()
+    for suite in LIBRARIES["deepgemm"].adapters:
+        for case in command.SUITES[suite](workloads.Selection(CPU, [TINY], libraries=["deepgemm"])):
+            for i in range(case.count if case.rivals else 0):
+                case.rivals["deepgemm"].call(i)
+    assert len(warmed) == 3 * 2 * 8
+    assert sorted(stand_ins) == warmed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "module"), [("mslk", "mslk"), ("deepgemm", "deep_gemm")])
+def test_real_libraries_agree(name, module, hopper, monkeypatch):
+    if importlib.util.find_spec(module) is None:
+        pytest.skip(f"needs {module}")
+    monkeypatch.setitem(workloads.MODELS, "small", workloads.Model("small", 512, 512, experts=4, top_k=2))
+    argv = [*LIBRARIES[name].adapters, "--models", "small", "--tokens", "128", "--runs", "1", "--peers", name]
+    assert command.main(argv) == 0
+
+
 def test_no_arguments_choose_everything():
     arguments = command.parse_arguments([])
     assert (arguments.suites, arguments.models, arguments.runs) == (list(command.SUITES), list(workloads.MODELS), 3)
 
 
 @pytest.mark.parametrize(
-    "argv", [["gem"], ["--runs", "0"], ["--tokens", "-1"], ["--models", "gpt"], ["--json", "no-folder/out.json"]]
+    "argv",
+    [
+        ["gem"],
+        ["--runs", "0"],
+        ["--tokens", "-1"],
+        ["--models", "gpt"],
+        ["--peers", "cublas"],
+        ["--json", "no-folder/out.json"],
+    ],
 )
 def test_bad_arguments_are_refused_before_any_work(argv, capsys):
     with pytest.raises(SystemExit):
