@@ -30,6 +30,7 @@ class Groups:
     values: torch.Tensor
     starts: torch.Tensor | None = None
     capacity: int = 0
+    expected_rows: int | None = None  # set by the call that it is passed to
 
     @classmethod
     def from_offsets(cls, ends: torch.Tensor) -> "Groups":
@@ -50,9 +51,13 @@ class Groups:
             raise ValueError(f"capacity is {capacity}; it must not be negative")
         return cls(int(Form.PADDED), counts, None, capacity)
 
-    def flat(self) -> tuple[int, torch.Tensor, torch.Tensor | None, int]:
+    def expecting(self, rows: int | None) -> "Groups":
+        """The same groups, with a hint of how many rows they hold in all."""
+        return Groups(self.form, self.values, self.starts, self.capacity, rows)
+
+    def flat(self) -> tuple[int, torch.Tensor, torch.Tensor | None, int, int | None]:
         """The fields, as an op takes them."""
-        return self.form, self.values, self.starts, self.capacity
+        return self.form, self.values, self.starts, self.capacity, self.expected_rows
 
 
 def describe_bad_group(form: int, group: int, start: int, value: int, limit: int, like_offsets: int) -> str:

@@ -3,6 +3,7 @@ import torch
 
 import moe_gemm
 from moe_gemm.backends.hopper import tiles
+from moe_gemm.ops import shortcut
 
 ON_GPU = pytest.mark.gpu
 
@@ -54,5 +55,12 @@ def hopper(gpu):
 @pytest.fixture
 def _large_tiles(monkeypatch):
     """Tests are too small to fill a GPU, and would all get the smallest tile. This lets their rows decide alone."""
-    choose = tiles._size
-    monkeypatch.setattr(tiles, "_size", lambda rows, groups, cols, sms: choose(rows, groups, 2**20, sms))
+
+    def distance(tile, shape, *_):
+        size = 0 if tile.width == 64 else 2 if tile.cluster == 2 or tile.b_on_m else 1
+        return abs(size - sum(shape.rows > limit * shape.groups for limit in (4, 48)))
+
+    monkeypatch.setattr(tiles, "cycles", distance)
+    monkeypatch.setattr(tiles, "for_gemm", tiles.for_gemm.__wrapped__)
+    monkeypatch.setattr(tiles, "_for_shapes", tiles._for_shapes.__wrapped__)
+    monkeypatch.setattr(shortcut, "known", {})

@@ -36,6 +36,7 @@ def check_refused(function, arguments, change, error, message):
         (lambda x, w, m: {"out": x.new_zeros(1, 24).expand(8, 24)}, ValueError, "share memory"),
         (lambda x, w, m: {"out": x.new_zeros(8, 24), "w": w.requires_grad_()}, ValueError, "requires a gradient"),
         (lambda x, w, m: {"num_sms": 0}, ValueError, "num_sms is 0"),
+        (lambda x, w, m: {"expected_rows": 0}, ValueError, "expected_rows is 0"),
         (lambda x, w, m: {"num_sms": 1.5}, TypeError, "num_sms is 1.5"),
         (lambda x, w, m: {"main_grad": w.clone()}, TypeError, "main_grad is torch.bfloat16"),
     ],

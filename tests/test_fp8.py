@@ -186,7 +186,7 @@ def test_layer_replays_and_compiles(device, recipe):
 def test_bad_arguments(device):
     (x, w, x_scale, w_scale), _, _ = operands(device, "block", 8, k=256)
     m_sizes = torch.tensor([2] * 4, device=device)
-    tail = (x_scale, w_scale, False, None, 0, m_sizes, None, 0)
+    tail = (x_scale, w_scale, False, None, 0, m_sizes, None, 0, None)
     torch.library.opcheck(
         torch.ops.moe_gemm.grouped_gemm_fp8.default,
         (torch.bfloat16, x, w, None, *tail),

@@ -85,6 +85,13 @@ def test_layer_in_every_form(device, form):
     assert not actual["topk_weights", 0][arguments["topk_ids"] < 0].any()
 
 
+def test_a_wrong_expected_rows_is_harmless(device):
+    arguments = layer_arguments(device, 700)
+    dy = torch.randn_like(arguments["x"])
+    hinted = gradients(moe_experts, arguments | {"expected_rows": 2}, dy)
+    assert_gradients_close(hinted, gradients(layer_float64, arguments, dy, torch.float64), dy.dtype)
+
+
 @pytest.mark.parametrize("tokens", [20, 130])
 def test_layer_with_few_tokens(device, tokens):
     arguments = layer_arguments(device, tokens)

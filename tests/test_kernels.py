@@ -13,12 +13,10 @@ from moe_gemm.backends import plan, portable, quantize, router
 from moe_gemm.backends.fp8 import FP8
 from moe_gemm.backends.hopper import routing, tiles, variant
 from moe_gemm.backends.hopper.variant import Job
-from moe_gemm.ops.experts_arguments import checked_experts
 from moe_gemm.runtime import compiler
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-GROUPS, SIZE, SMS = 8, 4096, 132
-FEW_ROWS, SOME_ROWS, MANY_ROWS = GROUPS, 256 * GROUPS, 2**20
+SMS = 132
 
 
 def faults(report):
@@ -28,19 +26,12 @@ def faults(report):
     return [line for line in report.splitlines() if fault.search(line)]
 
 
-def gemm_tile(rows=MANY_ROWS, sums="None"):
-    return tiles.for_gemm(rows, GROUPS, SIZE, SMS, sums)
+def gemm_tile(size=-1, sums="None"):
+    return tiles.GEMM_TILES[sums][size]
 
 
-def gathering_tile(rows=MANY_ROWS, scale_axes=0):
-    """`scale_axes` is 2 for FP8 with row scales, and 3 with block scales."""
-    x = torch.empty(1, SIZE, dtype=BF16, device="meta")
-    w_in, w_out = (x.new_empty(GROUPS, n, SIZE, dtype=FP8 if scale_axes else BF16) for n in (2 * SIZE, SIZE))
-    options = {}
-    for name, w in (("w_in_scale", w_in), ("w_out_scale", w_out)) if scale_axes else ():
-        shape = w.shape[:2] if scale_axes == 2 else (GROUPS, w.shape[1] // 128, SIZE // 128)
-        options[name] = x.new_empty(shape, dtype=FP32)
-    return tiles.for_layer(rows, checked_experts(x, w_in, w_out, False, options), SMS)[0]
+def gathering_tile(size=-1, sums="None", whole_panels=True):
+    return tiles.layer_tiles(sums, True, whole_panels)[size][0]
 
 
 def gathering(element, output, epilogue, **options):
@@ -63,7 +54,7 @@ HOPPER = {
     ),
     "relu2-one-warpgroup": (
         gathering(BF16, BF16, "ActivationEpilogue", gate="None", activation="relu2"),
-        gathering_tile(FEW_ROWS),
+        gathering_tile(0),
     ),
     "backward": (gathering(BF16, BF16, "BackwardEpilogue", major_a="MN", gate="None"), gathering_tile()),
     "wgrad-gathered-a": wgrad(BF16, BF16, "A"),
@@ -71,12 +62,12 @@ HOPPER = {
     "fp8-fast": (Job(FP8, FP16, "LinearEpilogue"), gemm_tile()),
     "fp8-promoted-swiglu": (
         gathering(FP8, BF16, "ActivationEpilogue", promotion="Plain"),
-        gathering_tile(scale_axes=2),
+        gathering_tile(sums="Plain"),
     ),
-    "fp8-block": (SCALED_LINEAR, gemm_tile(SOME_ROWS, "Scaled")),
-    "fp8-block-many-rows": (SCALED_LINEAR, gemm_tile(MANY_ROWS, "Scaled")),
-    "fp8-quantizing": (QUANTIZING, gathering_tile(SOME_ROWS, scale_axes=3)),
-    "fp8-quantizing-many-rows": (QUANTIZING, gathering_tile(MANY_ROWS, scale_axes=3)),
+    "fp8-block": (SCALED_LINEAR, gemm_tile(1, "Scaled")),
+    "fp8-block-many-rows": (SCALED_LINEAR, gemm_tile(-1, "Scaled")),
+    "fp8-quantizing": (QUANTIZING, gathering_tile(sums="Scaled", whole_panels=False)),
+    "fp8-quantizing-many-rows": (QUANTIZING, gathering_tile(sums="Scaled")),
 }
 PORTABLE = portable.kernel(BF16, BF16, a_row_major=True, b_row_major=False, aligned=True)
 FOR_EVERY_GPU = {

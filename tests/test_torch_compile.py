@@ -19,7 +19,7 @@ def _fresh_compiler():
 
 def test_opcheck_of_the_gemms(device):
     x, dy, w, bias = (randn(*shape, device=device) for shape in ((12, 16), (12, 24), (3, 24, 16), (3, 24)))
-    tail = (None, 0, torch.tensor([5, 0, 6], device=device), None, 0)
+    tail = (None, 0, torch.tensor([5, 0, 6], device=device), None, 0, None)
     torch.library.opcheck(ops.grouped_gemm_out.default, (dy.clone(), x, w, bias, *tail))
     torch.library.opcheck(ops.grouped_gemm_wgrad_out.default, (w.float(), dy, x, True, *tail))
     for tensor in (x, dy, w, bias):
@@ -33,8 +33,8 @@ def test_opcheck_of_the_fused_layer(hopper):
     x, ids, weights = make_tokens(layer, 20)
     inputs = (x, weights, layer["w_in"], None, layer["w_out"], None, None)
     options, groups = (
-        ("swiglu", 1.0, None, 0.0, False, False, None, x.dtype, *[None] * 4, False),
-        (-1, ids.clamp(0, 1), None, 0),
+        ("swiglu", 1.0, None, 0.0, False, False, None, None, x.dtype, *[None] * 4, False),
+        (-1, ids.clamp(0, 1), None, 0, None),
     )
     torch.library.opcheck(ops.fused_experts_out.default, (torch.zeros_like(x), *inputs, *options, *groups))
     forward = (*inputs, *options, *groups, None, None, None, True)

@@ -34,37 +34,46 @@ struct Ring {
   }
 };
 
+// A Cursor for four slots in one register, which a consumer keeps through its main loop.
+struct WorkCursor {
+  static constexpr int kSlots = 4;
+  uint32_t count;
+
+  __device__ explicit WorkCursor(uint32_t phase) : count(phase * kSlots) {}
+  __device__ int index() const { return count % kSlots; }
+  __device__ uint32_t phase() const { return count / kSlots % 2; }
+  __device__ void operator++() { ++count; }
+};
+
 // Hands tiles from the scheduler warp to every other warp of the block.
 struct WorkQueue {
-  static constexpr int kSlots = 4;
+  static constexpr int kSlots = WorkCursor::kSlots;
   Work slots[kSlots];
   Ring<kSlots> ring;
 
   // One thread calls this.
-  __device__ void push(Cursor<kSlots>& cursor, const Work& work) {
-    ring.empty[cursor.index].wait(cursor.phase);
+  __device__ void push(WorkCursor& cursor, const Work& work) {
+    ring.empty[cursor.index()].wait(cursor.phase());
     compiler_fence();
-    slots[cursor.index] = work;
+    slots[cursor.index()] = work;
     compiler_fence();
-    ring.full[cursor.index].arrive();
+    ring.full[cursor.index()].arrive();
     ++cursor;
   }
 
   // A whole warp calls this, or else just its one working thread.
   template <bool WholeWarp>
-  __device__ bool pop(Cursor<kSlots>& cursor, Work& work) {
-    ring.full[cursor.index].wait(cursor.phase);
+  __device__ bool pop(WorkCursor& cursor, Work& work) {
+    ring.full[cursor.index()].wait(cursor.phase());
     compiler_fence();
-    work = slots[cursor.index];
+    work = slots[cursor.index()];
     compiler_fence();
     if (WholeWarp) __syncwarp();
-    if (!WholeWarp || lane_index() == 0) ring.empty[cursor.index].arrive();
+    if (!WholeWarp || lane_index() == 0) ring.empty[cursor.index()].arrive();
     ++cursor;
     return work.group >= 0;
   }
 };
-
-using WorkCursor = Cursor<WorkQueue::kSlots>;
 
 // One step's block scales: one for each row of B, and one for each slice of A, which is a warp's 16 rows or a panel.
 template <class C>
@@ -73,7 +82,7 @@ struct alignas(16) ScaleSlot {
   float b[C::kWidth], a[4 * kSlicesPerPanel];
 
   // Puts the four rows that a thread has in every 16 next to each other.
-  __device__ static int position(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
+  __device__ static int position(unsigned row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
 };
 
 // A warp releases a stage before it has used that step's scales, so their ring is one longer.

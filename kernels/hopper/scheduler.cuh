@@ -10,7 +10,7 @@ namespace moe_gemm {
 template <class C>
 class TileFinder {
   static constexpr int kClusterRows = C::kWidth * (C::kMulticast == Operand::A ? 2 : 1);
-  static constexpr int kBand = 8;  // a wave of 66 clusters then covers a square
+  static constexpr int kBand = 2048 / kClusterRows;  // a wave of the widest tiles then covers a square
   const GemmParams& p;
   int window = 0;
   Problem mine;  // each lane holds one of the 32 problems from `window` on

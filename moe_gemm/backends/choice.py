@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from moe_gemm.runtime.device import stand_in
+
 NAMES = ("hopper", "portable", "reference")
 
 
@@ -34,17 +36,26 @@ def use_backend(name: str | None) -> Iterator[None]:
         _forced = previous
 
 
+def _for_gpu(device: torch.device, major: int, minor: int) -> tuple[str, ...]:
+    if major < 8:
+        raise ValueError(f"{device} is SM{major}{minor}; moe_gemm needs SM80 or later")
+    return ("hopper", "portable") if major == 9 else ("portable",)
+
+
+def forced() -> str | None:
+    return _forced
+
+
 def preferred_backend(device: torch.device) -> str:
     """The back end for aligned tensors on `device`. `torch.compile` can trace this."""
     if device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(f"the tensors are on {device}; moe_gemm runs on cuda and cpu")
-    if device.type != "cuda":
-        usable: tuple[str, ...] = ("reference",)
-    else:
+    usable: tuple[str, ...] = ("reference",)
+    if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
-        if properties.major < 8:
-            raise ValueError(f"{device} is SM{properties.major}{properties.minor}; moe_gemm needs SM80 or later")
-        usable = ("hopper", "portable") if properties.major == 9 else ("portable",)
+        usable = _for_gpu(device, properties.major, properties.minor)
+    elif device.type == "meta" and (gpu := stand_in()) is not None:
+        usable = _for_gpu(device, *gpu.capability)
     if _forced is not None and _forced not in usable:
         raise ValueError(f"the {_forced} back end is forced, but tensors on {device} need {' or '.join(usable)}")
     return _forced or usable[0]

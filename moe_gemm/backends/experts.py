@@ -36,6 +36,7 @@ class Experts:
     interleaved: bool
     weights_on_input: bool
     num_sms: int | None
+    expected_rows: int | None
     dtype: torch.dtype  # of the biases, the activations and the result
     fp8: Quantization | None
     w_in_main_grad: tuple[torch.Tensor | None, ...] = ()  # one for each of `w_in`

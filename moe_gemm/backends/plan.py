@@ -5,7 +5,7 @@ from ctypes import c_int, c_void_p
 
 import torch
 
-from moe_gemm.backends.structs import Integers, Plan, PortableRequest, WeightPrefetch
+from moe_gemm.backends.structs import Integers, Launch, Plan, PortableRequest, WeightPrefetch
 from moe_gemm.groups import Groups, describe_bad_group
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.device_errors import record_address
@@ -44,15 +44,15 @@ def _describe(details: list[int]) -> str:
     return describe_bad_group(*details[:6])
 
 
-def run_setup(
+def setup_launch(
     device: Device,
     groups: Groups,
     rows: int,
     plan: Plan,
     portable: PortableRequest | None = None,
     prefetch: WeightPrefetch | None = None,
-) -> None:
-    """Fills `plan`, and CUTLASS's argument arrays if asked to, in one launch."""
+) -> Launch:
+    """The launch that fills `plan`, and CUTLASS's argument arrays if asked to."""
     params = SetupParams(Integers.of(groups.values), Integers.of(groups.starts), plan)
     params.errors = record_address(device, _describe)
     params.form, params.rows, params.capacity = groups.form, rows, groups.capacity
@@ -60,4 +60,4 @@ def run_setup(
         params.portable = portable
     if prefetch is not None:
         params.prefetch = prefetch
-    SETUP.launch(device, 1 + params.prefetch.blocks, params)
+    return Launch(SETUP, device, 1 + params.prefetch.blocks, params)

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from moe_gemm.backends.layout import is_aligned, is_row_major, row_major_view
-from moe_gemm.backends.plan import new_plan, run_setup
+from moe_gemm.backends.plan import new_plan, setup_launch
 from moe_gemm.backends.structs import ELEMENTS, PortableArguments, PortableOperand, PortableRequest
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
@@ -24,7 +24,8 @@ class PortableParams(ctypes.Structure):
 @functools.cache
 def kernel(element: torch.dtype, output: torch.dtype, a_row_major: bool, b_row_major: bool, aligned: bool) -> Kernel:
     # cp.async cannot copy single elements. The two-stage loop that can holds them in registers, so its tile is smaller.
-    m, n, k, stages = (128, 128, 64, 3) if aligned else (64, 64, 32, 2)
+    # With a transposed A, the deeper step runs out of registers.
+    m, n, k, stages = (64, 64, 32, 2) if not aligned else (128, 128, 64, 3) if a_row_major else (128, 128, 32, 5)
     shared_bytes = stages * (m + n) * k * element.itemsize + 2048
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[element],
@@ -64,7 +65,7 @@ def _run(
 ) -> torch.Tensor:
     device = device_of(groups.values)
     plan, spans = new_plan(groups.values, len(groups.values), tile_rows=128)
-    run_setup(device, groups, rows, plan, request)
+    setup_launch(device, groups, rows, plan, request).run()
     # Blocks spread over every SM, so only their number can keep some SMs free.
     blocks = sms if sms is not None and sms < device.sm_count else _BLOCKS_PER_SM * device.sm_count
     gemm.launch(device, blocks, PortableParams(request.arguments, beta))

@@ -2,11 +2,27 @@
 
 import ctypes
 from ctypes import c_int, c_int64, c_void_p
+from typing import NamedTuple
 
 import torch
 
+from moe_gemm.runtime.device import Device
+from moe_gemm.runtime.kernel import Kernel
+
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
 """The kernels' names for dtypes."""
+
+
+class Launch(NamedTuple):
+    """A launch that can be looked at before it is made."""
+
+    kernel: Kernel
+    device: Device
+    blocks: int
+    params: ctypes.Structure
+
+    def run(self) -> None:
+        self.kernel.launch(self.device, self.blocks, self.params)
 
 
 class Matrix(ctypes.Structure):

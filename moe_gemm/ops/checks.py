@@ -67,20 +67,27 @@ def check_group_count(name: str, count: int) -> None:
         raise ValueError(f"{name} has {count} groups; it must have from 1 to {MAX_GROUPS}")
 
 
-def check_num_sms(num_sms: int | None) -> None:
-    if num_sms is None:
-        return
-    if isinstance(num_sms, bool) or not isinstance(num_sms, int):
-        raise TypeError(f"num_sms is {num_sms!r}; it must be an int or None")
-    if num_sms < 1:
-        raise ValueError(f"num_sms is {num_sms}; it must be at least 1")
+def check_hints(num_sms: int | None, expected_rows: int | None = None) -> None:
+    for name, value in (("num_sms", num_sms), ("expected_rows", expected_rows)):
+        if value is None:
+            continue
+        if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+            raise TypeError(f"{name} is {value!r}; it must be an int or None")
+        if value < 1:
+            raise ValueError(f"{name} is {value}; it must be at least 1")
+
+
+def as_groups(m_sizes: Tensor | Groups, expected_rows: int | None = None) -> Groups:
+    if isinstance(m_sizes, Groups):
+        return m_sizes if expected_rows is None else m_sizes.expecting(expected_rows)
+    if not isinstance(m_sizes, Tensor):
+        raise TypeError(f"m_sizes is a {type(m_sizes).__name__}; it must be a tensor on the rows' device, or a Groups")
+    return Groups(0, m_sizes, None, 0, expected_rows)  # Form.SIZES
 
 
 def checked_groups(m_sizes: Tensor | Groups, count: int | None, name: str, rows: Tensor) -> Groups:
     """`m_sizes` as a `Groups` that suits `rows`, the operand called `name`: [M, any], or [G, capacity, any]."""
-    if not isinstance(m_sizes, Tensor | Groups):
-        raise TypeError(f"m_sizes is a {type(m_sizes).__name__}; it must be a tensor on {rows.device} or a Groups")
-    groups = m_sizes if isinstance(m_sizes, Groups) else Groups(int(Form.SIZES), m_sizes)
+    groups = as_groups(m_sizes)
     check_tensor("m_sizes", groups.values, "[G]", (count,), rows, INDEX_DTYPES)
     count = groups.values.shape[0]
     check_group_count("m_sizes", count)

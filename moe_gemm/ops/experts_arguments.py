@@ -8,7 +8,7 @@ import torch
 from moe_gemm.activation import Activation, split_gate
 from moe_gemm.backends.experts import Experts, Quantization
 from moe_gemm.backends.fp8 import FP8
-from moe_gemm.ops.checks import autocast, check_compute_dtype, check_group_count, check_num_sms, check_tensor
+from moe_gemm.ops.checks import autocast, check_compute_dtype, check_group_count, check_hints, check_tensor
 from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_fp8_weight, checked_x_scale
 
 Tensor = torch.Tensor
@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
         w_out_bias: [E, H].
         out: the tensor to write the result to.
         num_sms: the most SMs that a GEMM may occupy.
+        expected_rows: about how many rows or slots will be live, if most are not. It affects only speed.
         w_in_main_grad: float32, shaped like `w_in`. Backward adds that weight's gradient to it, and not to `.grad`.
         w_out_main_grad: likewise for `w_out`.
         w_in_scale: for FP8 weights, in a shape that `grouped_gemm_fp8` takes. A (gate, up) pair has one for each part.
@@ -40,6 +41,7 @@ class Options(TypedDict, total=False):
     w_out_bias: Tensor | None
     out: Tensor | None
     num_sms: int | None
+    expected_rows: int | None
     w_in_main_grad: TensorOrPair | None
     w_out_main_grad: Tensor | None
     w_in_scale: TensorOrPair | None
@@ -143,7 +145,7 @@ def checked_experts(x: Tensor, w_in: TensorOrPair, w_out: Tensor, weights_on_inp
     elif not isinstance(activation, Activation) and not callable(activation):
         raise TypeError(f"activation is {activation!r}; it must be a name, an Activation or a callable")
     interleaved, num_sms = bool(options.get("interleaved", False)), options.get("num_sms")
-    check_num_sms(num_sms)
+    check_hints(num_sms, options.get("expected_rows"))
     w_out, dtype = autocast("w_out", w_out), _result_dtype(x, options)
     check_tensor(
         "w_out",
@@ -168,6 +170,7 @@ def checked_experts(x: Tensor, w_in: TensorOrPair, w_out: Tensor, weights_on_inp
         interleaved,
         bool(weights_on_input),
         num_sms,
+        options.get("expected_rows"),
         dtype,
         fp8,
         _checked_main_grads("w_in_main_grad", options.get("w_in_main_grad"), parts),

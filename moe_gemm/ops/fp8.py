@@ -5,7 +5,7 @@ import torch
 from moe_gemm.backends.fp8 import FP8, ROW_BLOCK, WEIGHT_BLOCK, Scales
 from moe_gemm.groups import Groups
 from moe_gemm.ops import fp8_ops
-from moe_gemm.ops.checks import check_is_tensor, check_num_sms, check_out, check_tensor, checked_groups
+from moe_gemm.ops.checks import as_groups, check_hints, check_is_tensor, check_out, check_tensor, checked_groups
 from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_fp8_weight, check_no_grad, checked_x_scale
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
 
@@ -44,6 +44,7 @@ def grouped_gemm_fp8(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     num_sms: int | None = None,
+    expected_rows: int | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
     """`grouped_gemm` of dequantised operands. Rows need no padding, and scales may have any strides.
@@ -57,6 +58,7 @@ def grouped_gemm_fp8(
         bias: [G, N], of the result's dtype.
         out: bfloat16 or float16 [M, N]. Its rows in no group keep their contents.
         num_sms: the most SMs to occupy.
+        expected_rows: about how many rows will be in groups, if most are padding. It affects only speed.
         fast_accum: keep sums in the tensor cores' 14 bits or so, rather than adding them in FP32 after every 128
             terms. Block scales always add in FP32.
 
@@ -67,10 +69,10 @@ def grouped_gemm_fp8(
     if x.dtype != FP8:
         raise TypeError(f"x is {x.dtype}; it must be {FP8}, as from quantize_fp8")
     check_tensor("w", w, "[G, N, K]", (None, None, x.shape[-1] if x.ndim else None), x)
-    groups = checked_groups(m_sizes, w.shape[0], "x", x)
+    groups = checked_groups(as_groups(m_sizes, expected_rows), w.shape[0], "x", x)
     by_block = check_fp8_weight("w", w, w_scale)
     scales = Scales(checked_x_scale(x, x_scale, by_block), (w_scale,), bool(fast_accum))
-    check_num_sms(num_sms)
+    check_hints(num_sms, expected_rows)
     if out is not None:
         check_tensor("out", out, "[M, N]", (*x.shape[:-1], w.shape[1]), x, RESULT_DTYPES)
     dtype = torch.bfloat16 if out is None else out.dtype

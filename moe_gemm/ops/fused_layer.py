@@ -39,6 +39,7 @@ class _Options(NamedTuple):
     interleaved: bool
     weights_on_input: bool
     num_sms: int | None
+    live_rows: int | None
     dtype: torch.dtype
     x_scale: Tensor | None
     w_in_scale: Tensor | None
@@ -50,7 +51,8 @@ class _Options(NamedTuple):
 _INPUTS = "Tensor x, Tensor? weights, Tensor w_in, Tensor? w_up, Tensor w_out, Tensor? w_in_bias, Tensor? w_out_bias"
 _OPTIONS = (
     "str activation, float alpha, float? limit, float up_offset, bool interleaved, bool on_input, int? num_sms, "
-    "ScalarType dtype, Tensor? x_scale, Tensor? w_in_scale, Tensor? w_up_scale, Tensor? w_out_scale, bool fast_accum"
+    "SymInt? live_rows, ScalarType dtype, "
+    "Tensor? x_scale, Tensor? w_in_scale, Tensor? w_up_scale, Tensor? w_out_scale, bool fast_accum"
 )
 _INPUT_COUNT, _OPTION_COUNT = len(_Inputs._fields), len(_Options._fields)
 
@@ -60,9 +62,9 @@ def run(x: Tensor, routing: Tensor | Groups, weights: Tensor | None, experts: Ex
     a, fp8 = experts.fused_activation, experts.fp8
     inputs = (x, weights, *_as_two(experts.w_in), experts.w_out, experts.w_in_bias, experts.w_out_bias)
     scales = (None, None, None, None, False) if fp8 is None else (fp8.x, *_as_two(fp8.w_in), fp8.w_out, fp8.fast_accum)
-    flags = (experts.interleaved, experts.weights_on_input, experts.num_sms, experts.dtype)
+    flags = (experts.interleaved, experts.weights_on_input, experts.num_sms, experts.expected_rows, experts.dtype)
     options = (a.name, a.alpha, a.limit, a.up_offset, *flags, *scales)
-    groups = routing.flat() if isinstance(routing, Groups) else (_ROUTED, routing, None, 0)
+    groups = routing.flat() if isinstance(routing, Groups) else (_ROUTED, routing, None, 0, None)
     if out is not None:
         _FORWARD_OUT(out, *inputs, *options, *groups)
         return out
@@ -96,6 +98,7 @@ def _unpack(arguments: Sequence[Any]) -> tuple[_Inputs, Experts, Sequence[Any]]:
         o.interleaved,
         o.weights_on_input,
         o.num_sms,
+        o.live_rows,
         o.dtype,
         fp8,
     )

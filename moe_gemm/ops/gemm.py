@@ -3,8 +3,16 @@
 import torch
 
 from moe_gemm.groups import Groups
-from moe_gemm.ops import gemm_ops
-from moe_gemm.ops.checks import autocast, check_compute_dtype, check_num_sms, check_out, check_tensor, checked_groups
+from moe_gemm.ops import gemm_ops, shortcut
+from moe_gemm.ops.checks import (
+    as_groups,
+    autocast,
+    check_compute_dtype,
+    check_hints,
+    check_out,
+    check_tensor,
+    checked_groups,
+)
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
 
 Tensor = torch.Tensor
@@ -18,6 +26,7 @@ def grouped_gemm(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     num_sms: int | None = None,
+    expected_rows: int | None = None,
     main_grad: Tensor | None = None,
 ) -> Tensor:
     """Computes `x[rows of g] @ w[g].T + bias[g]` for every group g, without reading the sizes on the host.
@@ -29,31 +38,52 @@ def grouped_gemm(
         bias: [G, N].
         out: [M, N], to be overwritten. Its rows in no group keep their contents.
         num_sms: the most SMs to occupy.
+        expected_rows: about how many rows will be in groups, if most are padding. It affects only speed.
         main_grad: float32 [G, N, K]. Backward adds w's gradient to it, and not to `w.grad`.
 
     Returns:
         [M, N]. In a fresh result, rows in no group are zero.
     """
+    groups = as_groups(m_sizes, expected_rows)
+    key = shortcut.signature(x, w, groups, bias, num_sms) if out is None and main_grad is None else None
+    if key is not None and (prepared := shortcut.known.get(key)):
+        return prepared(x, w, groups.values, groups.starts, bias)
+    check_hints(num_sms, expected_rows)
     x, w = autocast("x", x), autocast("w", w)
     check_compute_dtype("x", x)
     check_tensor("w", w, "[G, N, K]", (None, None, x.shape[-1] if x.ndim else None), x)
-    groups = checked_groups(m_sizes, w.shape[0], "x", x)
+    checked_groups(groups, w.shape[0], "x", x)
     if bias is not None:
         bias = autocast("bias", bias)
         check_tensor("bias", bias, "[G, N]", w.shape[:2], x)
     if main_grad is not None:
         check_tensor("main_grad", main_grad, "[G, N, K]", w.shape, x, (torch.promote_types(x.dtype, torch.float32),))
-    return _multiply(x, w, groups, bias, out, num_sms, main_grad)
+    if key is not None and (prepared := shortcut.learn(key, x, w, groups, bias, num_sms)):
+        return prepared(x, w, groups.values, groups.starts, bias)
+    if out is None:
+        return shaped_like(gemm_ops.product(as_matrix(x), w, groups, bias, num_sms, main_grad)[0], x)
+    check_tensor("out", out, "[M, columns]", (*x.shape[:-1], w.shape[1]), x)
+    check_out(out, x, w, bias)
+    matrix = as_matrix(out)
+    gemm_ops.product_into(matrix, as_matrix(x), w, groups, bias, num_sms)
+    return write_back(matrix, out)
 
 
 def grouped_gemm_dgrad(
-    dy: Tensor, w: Tensor, m_sizes: Tensor | Groups, *, out: Tensor | None = None, num_sms: int | None = None
+    dy: Tensor,
+    w: Tensor,
+    m_sizes: Tensor | Groups,
+    *,
+    out: Tensor | None = None,
+    num_sms: int | None = None,
+    expected_rows: int | None = None,
 ) -> Tensor:
     """Computes `dy[rows of g] @ w[g]`, the gradient of `grouped_gemm`'s x: [M, N] and [G, N, K] give [M, K]."""
     dy, w = autocast("dy", dy), autocast("w", w)
     check_compute_dtype("dy", dy)
     check_tensor("w", w, "[G, N, K]", (None, dy.shape[-1] if dy.ndim else None, None), dy)
-    return _multiply(dy, w.mT, checked_groups(m_sizes, w.shape[0], "dy", dy), None, out, num_sms, None)
+    groups = checked_groups(m_sizes, w.shape[0], "dy", dy)
+    return grouped_gemm(dy, w.mT, groups, out=out, num_sms=num_sms, expected_rows=expected_rows)
 
 
 def grouped_gemm_wgrad(
@@ -82,7 +112,7 @@ def grouped_gemm_wgrad(
     check_compute_dtype("dy", dy)
     groups = checked_groups(m_sizes, None, "dy", dy)
     check_tensor("x", x, "[M, K]", (*dy.shape[:-1], None), dy)
-    check_num_sms(num_sms)
+    check_hints(num_sms)
     if out is None:
         if accumulate:
             raise ValueError("accumulate is True, but there is no out to add to; pass a float32 out")
@@ -93,22 +123,3 @@ def grouped_gemm_wgrad(
     check_out(out, dy, x)
     gemm_ops.wgrad_into(out, as_matrix(dy), as_matrix(x), groups, bool(accumulate), num_sms)
     return out
-
-
-def _multiply(
-    x: Tensor,
-    w: Tensor,
-    groups: Groups,
-    bias: Tensor | None,
-    out: Tensor | None,
-    num_sms: int | None,
-    main_grad: Tensor | None,
-) -> Tensor:
-    check_num_sms(num_sms)
-    if out is None:
-        return shaped_like(gemm_ops.product(as_matrix(x), w, groups, bias, num_sms, main_grad)[0], x)
-    check_tensor("out", out, "[M, columns]", (*x.shape[:-1], w.shape[1]), x)
-    check_out(out, x, w, bias)
-    matrix = as_matrix(out)
-    gemm_ops.product_into(matrix, as_matrix(x), w, groups, bias, num_sms)
-    return write_back(matrix, out)

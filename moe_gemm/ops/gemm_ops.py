@@ -59,14 +59,14 @@ def _run_product_out(out: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, num
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     # main_grad changes between forward and backward by design, so it is not saved with a version.
-    x, w, _, ctx.main_grad, ctx.num_sms, *_ = inputs
+    x, w, _, ctx.main_grad, ctx.num_sms, *_, ctx.expected_rows = inputs
     ctx.w_is_row_major = is_row_major(w)
     ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None, output[1])
 
 
 def _product_backward(ctx: Any, dy: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     x, w, spans = ctx.saved_tensors
-    groups, num_sms = groups_of(spans), ctx.num_sms
+    groups, num_sms = groups_of(spans, ctx.expected_rows), ctx.num_sms
     dx = product(dy, w.mT, groups, None, num_sms)[0] if ctx.needs_input_grad[0] else None
     dw = dbias = None
     if ctx.needs_input_grad[1]:
@@ -77,7 +77,7 @@ def _product_backward(ctx: Any, dy: Tensor, _: Tensor | None) -> tuple[Tensor | 
             dw = wgrad(dy, x, groups, num_sms) if ctx.w_is_row_major else wgrad(x, dy, groups, num_sms).mT
     if ctx.needs_input_grad[2]:
         dbias = wgrad(dy.new_ones(dy.shape[0], 8), dy, groups, num_sms)[:, 0]  # eight columns make a 16-byte row
-    return dx, dw, dbias, *[None] * 6
+    return dx, dw, dbias, *[None] * 7
 
 
 def _run_wgrad(dy: Tensor, x: Tensor, num_sms: int | None, *flat: Any) -> tuple[Tensor, Tensor]:
@@ -99,16 +99,16 @@ def _run_wgrad_out(out: Tensor, dy: Tensor, x: Tensor, accumulate: bool, num_sms
 
 
 def _save_wgrad(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    dy, x, ctx.num_sms, *_ = inputs
+    dy, x, ctx.num_sms, *_, ctx.expected_rows = inputs
     ctx.save_for_backward(dy if x.requires_grad else None, x if dy.requires_grad else None, output[1])
 
 
 def _wgrad_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     dy, x, spans = ctx.saved_tensors
-    groups = groups_of(spans)
+    groups = groups_of(spans, ctx.expected_rows)
     for_dy = product(x, grad, groups, None, ctx.num_sms)[0] if ctx.needs_input_grad[0] else None
     for_x = product(dy, grad.mT, groups, None, ctx.num_sms)[0] if ctx.needs_input_grad[1] else None
-    return for_dy, for_x, *[None] * 5
+    return for_dy, for_x, *[None] * 6
 
 
 _TAIL = f"int? num_sms, {GROUPS_SCHEMA}"

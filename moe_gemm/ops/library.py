@@ -7,7 +7,7 @@ import torch
 
 _library = torch.library.Library("moe_gemm", "FRAGMENT")
 
-GROUPS_SCHEMA = "int form, Tensor values, Tensor? starts, SymInt capacity"  # of Groups.flat()
+GROUPS_SCHEMA = "int form, Tensor values, Tensor? starts, SymInt capacity, SymInt? expected_rows"  # of Groups.flat()
 
 
 def define(

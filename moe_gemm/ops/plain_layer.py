@@ -37,10 +37,10 @@ def _run_experts(x: Tensor, x_scale: Tensor | None, groups: Groups, experts: Exp
         scales = Scales(scale, ((*fp8.w_in, fp8.w_out)[i],), fp8.fast_accum)
         return fp8_ops.product(experts.dtype, rows, w, scales, groups, bias, experts.num_sms)
 
-    parts = []
+    parts, groups = [], groups.expecting(experts.expected_rows)
     for i in range(count):
         part, spans = multiply(x, x_scale, groups, i)
-        groups = groups_of(spans)  # so that bad sizes are reported once
+        groups = groups_of(spans, experts.expected_rows)  # so that bad sizes are reported once
         parts.append(part)
     preactivation = parts[0] if count == 1 else torch.cat(parts, dim=1)
     if isinstance(experts.activation, Activation):

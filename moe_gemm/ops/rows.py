@@ -24,9 +24,9 @@ def write_back(matrix: Tensor, out: Tensor) -> Tensor:
     return out
 
 
-def groups_of(spans: Tensor) -> Groups:
+def groups_of(spans: Tensor, expected_rows: int | None) -> Groups:
     """The groups as an op used them, from its [G, 2] report. They are valid, and private to that call."""
-    return Groups.from_spans(spans[:, 0], spans[:, 1])
+    return Groups.from_spans(spans[:, 0], spans[:, 1]).expecting(expected_rows)
 
 
 def live_rows(spans: Tensor, rows: int) -> Tensor:

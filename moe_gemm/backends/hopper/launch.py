@@ -1,7 +1,7 @@
 """Launches of the Hopper kernel over one plan. Every tensor is already aligned."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +25,7 @@ from moe_gemm.backends.hopper.variant import (
     store_lines,
 )
 from moe_gemm.backends.layout import is_row_major, row_major_view
-from moe_gemm.backends.structs import Matrix, Plan, Reals
+from moe_gemm.backends.structs import Launch, Matrix, Plan, Reals
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.kernel import address
 
@@ -95,6 +95,8 @@ class Launcher:
     device: Device
     plan: Plan
     sms: int
+    live_rows: int  # how many of the rows are expected to be in groups
+    emit: Callable[[Launch], None]
 
     def linear(
         self,
@@ -219,9 +221,9 @@ class Launcher:
         params.plan = self.plan
         params.col_tiles = -(-params.cols // (tile.cols // 2 if job.gate == "Split" else tile.cols))
         if job.ragged == "Rows":
-            params.evicts_a = reads_weights_once(params.rows, groups)
+            params.evicts_a = reads_weights_once(self.live_rows, groups)
             most_row_tiles = min(params.rows, groups + params.rows // self.plan.tile_rows)
         else:
             most_row_tiles = groups * -(-params.rows // tile.rows)
         clusters = min(self.sms // tile.cluster, most_row_tiles * params.col_tiles)
-        kernel(job, tile).launch(self.device, clusters * tile.cluster, params)
+        self.emit(Launch(kernel(job, tile), self.device, clusters * tile.cluster, params))

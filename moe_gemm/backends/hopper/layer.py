@@ -13,8 +13,9 @@ from moe_gemm.backends.hopper.prefetch import prefetch_for
 from moe_gemm.backends.hopper.routing import Indices, combine, sort_slots
 from moe_gemm.backends.hopper.variant import Tile
 from moe_gemm.backends.layout import aligned, has_aligned_strides, is_row_major, row_major_view
-from moe_gemm.backends.plan import run_setup
+from moe_gemm.backends.plan import setup_launch
 from moe_gemm.backends.quantize import quantize, quantize_job
+from moe_gemm.backends.structs import Launch
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
 from moe_gemm.runtime.device_errors import raise_recorded
@@ -45,10 +46,10 @@ def prepare(experts: Experts, rows: int, index_memory: Tensor) -> tuple[Launcher
     """What both passes derive from the shapes. The first tile is for the GEMMs that gather rows."""
     device = device_of(index_memory)
     raise_recorded(device.index)
-    sms = device.usable_sms(experts.num_sms)
-    first, second = tiles.for_layer(rows, experts, sms)
+    sms, live_rows = device.usable_sms(experts.num_sms), min(rows, experts.expected_rows or rows)
+    first, second = tiles.for_layer(live_rows, experts, sms)
     indices = Indices(index_memory, experts.w_out.shape[0], min(first.rows, second.rows))
-    return Launcher(device, indices.plan, sms), indices, first, second
+    return Launcher(device, indices.plan, sms, live_rows, Launch.run), indices, first, second
 
 
 def _route(
@@ -62,7 +63,7 @@ def _route(
     if isinstance(routing, Groups):
         if fp8 is not None and scale is None:
             values, scale = quantize(x, fp8.row_block)
-        run_setup(device, routing, rows, indices.plan, prefetch=prefetch)
+        setup_launch(device, routing, rows, indices.plan, prefetch=prefetch).run()
         return Rows(values), scale
     if fp8 is not None and scale is None:
         values, scale = empty_quantized(x, fp8.row_block)

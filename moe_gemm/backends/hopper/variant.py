@@ -11,6 +11,7 @@ from moe_gemm.runtime.kernel import Kernel
 
 PANEL_ROWS = 64
 LINE_BYTES = 128
+STORE_LINES = 64
 _MOST_SHARED_BYTES = 227 * 1024
 _STORE_BUFFERS = 2
 _QUEUE_BYTES = 256
@@ -73,7 +74,7 @@ def promotion(by_block: bool, fast_accum: bool) -> Promotion:
 
 def store_lines(job: Job, tile: Tile) -> int:
     """The lines of a staging buffer. Quantising from one takes eight of 256 threads a line."""
-    return 32 if job.epilogue == "QuantizingEpilogue" and not tile.b_on_m else 64
+    return 32 if job.epilogue == "QuantizingEpilogue" and not tile.b_on_m else STORE_LINES
 
 
 def _shared_memory(job: Job, tile: Tile) -> tuple[int, int]:
