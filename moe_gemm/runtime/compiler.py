@@ -53,6 +53,11 @@ def toolchain_versions() -> dict[str, str]:
     return {"nvrtc": f"{major}.{minor}"} | {name: wheel.version for name, wheel in _header_wheels().items()}
 
 
+def header_folders() -> dict[str, Path]:
+    """Where each wheel's headers should be."""
+    return {name: Path(str(wheel.locate_file(_HEADER_FOLDERS[name]))) for name, wheel in _header_wheels().items()}
+
+
 def _options(macros: Macros, arch: str, folders: list[str] | None) -> ProgramOptions:
     return ProgramOptions(
         arch=arch,
@@ -79,7 +84,7 @@ def fingerprint(source: str, macros: Macros, arch: str) -> str:
 
 def compile_source(text: str, macros: Macros, arch: str) -> Build:
     """Compiles CUDA C++ that may include the project's kernels, CUTLASS and CCCL."""
-    folders = [str(wheel.locate_file(_HEADER_FOLDERS[name])) for name, wheel in _header_wheels().items()]
+    folders = map(str, header_folders().values())
     report = io.StringIO()
     program = Program(text, "c++", _options(macros, arch, [str(SOURCES), *folders]))
     return Build(bytes(program.compile("cubin", logs=report).code), report.getvalue().rstrip("\0"))

@@ -1,11 +1,15 @@
 """What the runtime knows of a GPU, and how it calls the driver on that GPU's behalf."""
 
+import contextlib
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from cuda.bindings import driver
+
+NO_INDEX = -1  # what `get_device()` says of a meta tensor
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -47,6 +51,31 @@ class Device:
             return torch.cuda.is_current_stream_capturing()
 
 
+@dataclass(frozen=True)
+class StandIn(Device):
+    """Takes a GPU's place for meta tensors. It runs nothing, and notes each kernel that is launched on it."""
+
+    launched: set[Any] = field(default_factory=set, compare=False)
+
+
+_stand_in: StandIn | None = None
+
+
+@contextlib.contextmanager
+def standing_in(capability: tuple[int, int], sm_count: int) -> Iterator[StandIn]:
+    """Puts meta tensors on a GPU of this description."""
+    global _stand_in
+    previous, _stand_in = _stand_in, StandIn(NO_INDEX, capability, sm_count, None)
+    try:
+        yield _stand_in
+    finally:
+        _stand_in = previous
+
+
+def stand_in() -> StandIn | None:
+    return _stand_in
+
+
 @functools.cache
 def get_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
@@ -55,4 +84,5 @@ def get_device(index: int) -> Device:
 
 
 def device_of(tensor: torch.Tensor) -> Device:
-    return get_device(tensor.get_device())
+    index = tensor.get_device()
+    return _stand_in if index == NO_INDEX and _stand_in is not None else get_device(index)

@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from moe_gemm.runtime import cache
 from moe_gemm.runtime.compiler import Macros
-from moe_gemm.runtime.device import Device, checked
+from moe_gemm.runtime.device import Device, StandIn, checked
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _SHARED_PERCENT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
@@ -57,7 +57,11 @@ class Kernel:
         return function
 
     def launch(self, device: Device, blocks: int, params: ctypes.Structure) -> None:
-        function = self.function(device)
+        if (function := self._functions.get(device.index)) is None:
+            if isinstance(device, StandIn):
+                device.launched.add(self)
+                return
+            function = self.function(device)
         key = (device.index, device.stream(), blocks)
         if (config := self._configs.get(key)) is None:
             if len(self._configs) >= 1024:

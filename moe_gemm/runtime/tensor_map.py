@@ -5,7 +5,7 @@ import functools
 
 from cuda.bindings import driver
 
-from moe_gemm.runtime.device import checked, get_device
+from moe_gemm.runtime.device import NO_INDEX, checked, get_device
 
 
 class TensorMap(ctypes.Structure):
@@ -28,6 +28,8 @@ def tensor_map(
     `sizes` start at the contiguous dimension; `strides`, in elements, are those of the others. Elements out of
     bounds load as zero and are not stored. A descriptor is plain data, so caching it keeps no memory alive.
     """
+    if device_index == NO_INDEX:
+        return TensorMap()
     box = (128 // item_bytes, box_rows, 1)[: len(sizes)]
     with get_device(device_index):
         encoded = checked(

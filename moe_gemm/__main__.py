@@ -1,0 +1,27 @@
+"""Prepares and checks a deployment of moe_gemm."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from moe_gemm.cli import doctor, precompile
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m moe_gemm", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    precompile.add_arguments(commands.add_parser("precompile", help=precompile.__doc__, description=precompile.__doc__))
+    commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__)
+    options = parser.parse_args(arguments)
+    if options.command == "doctor":
+        return doctor.run()
+    try:
+        precompile.run(options)
+    except (ValueError, OSError, ImportError, NotImplementedError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,200 @@
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_gemm import MoEExperts, use_backend
+from moe_gemm.__main__ import main
+from moe_gemm.backends import plan
+from moe_gemm.cli import precompile
+from moe_gemm.cli.dry_run import dry_run
+from moe_gemm.cli.workloads import Workload
+from moe_gemm.runtime import cache, compiler
+
+H100 = "--arch sm_90 --sms 132"
+SIZES = "--experts 32 --hidden-size 1024 --intermediate-size 512 --top-k 8"
+CONFIG = {"num_hidden_layers": 2, "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 8}
+CONFIG |= {"num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_GEMM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def needed(arguments):
+    parser = argparse.ArgumentParser()
+    precompile.add_arguments(parser)
+    return precompile.needed_variants(parser.parse_args(f"{H100} {arguments}".split()))
+
+
+def values(variants, macro):
+    return {dict(macros)[macro] for source, macros, _ in variants if source == "hopper.cu"}
+
+
+def without_router(variants):
+    return {variant for variant in variants if variant[0] != "router.cu"}
+
+
+def write_config(folder, model_type, **changes):
+    pytest.importorskip("transformers")
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"model_type": model_type} | changes))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, "fp8_block"])
+def test_every_token_count_is_served_by_a_small_set_that_precompile_finds(quantization):
+    experts = MoEExperts(32, 1024, 512, quantization=quantization, device="meta", dtype=torch.bfloat16)
+    layer = Workload(experts, 1024, 8, torch.bfloat16, bool(quantization))
+    with dry_run((9, 0), 132) as device:
+        for tokens in range(1, 4097):
+            layer.run(tokens, training=False)
+    launched = {(kernel.source, kernel.macros, "sm_90a") for kernel in device.launched}
+    assert 4 <= len(launched) <= 12
+    assert launched <= needed(SIZES + f" --quantization {quantization}" * bool(quantization))
+
+
+def test_training_adds_the_backward_kernels():
+    inference, training = (needed(f"{SIZES} --max-tokens 8 {extra}") for extra in ("", "--training --main-grad --pair"))
+    assert inference < training
+    assert values(training - inference, "EPILOGUE") == {"BackwardEpilogue", "LinearEpilogue", "PlainEpilogue"}
+    assert values(training, "OUTPUT") == {"bf16", "fp32"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "macro", "expected"),
+    [
+        ("--dtype float16", "ELEMENT", {"fp16"}),
+        ("--activation relu2", "ACTIVATION", {"relu2", "void"}),
+        ("--transposed --interleaved --bias", "GATE", {"Interleaved", "None"}),
+        ("--grouped", "GATHERED", {"None"}),
+        ("--quantization fp8_row", "PROMOTION", {"Plain"}),
+        ("--quantization fp8_row --fast-accum", "PROMOTION", {"None"}),
+        ("--quantization fp8_block --pair", "PROMOTION", {"Scaled"}),
+    ],
+)
+def test_options_reach_the_kernels(arguments, macro, expected):
+    assert values(needed(f"{SIZES} --max-tokens 2 {arguments}"), macro) == expected
+
+
+@pytest.mark.filterwarnings("ignore:moe_gemm is taking a slower path")
+def test_other_gpus_get_the_portable_kernels():
+    variants = needed(f"{SIZES} --max-tokens 2 --arch sm_89 --quantization fp8_row")
+    assert {(source, arch) for source, _, arch in variants} == {
+        (f"{name}.cu", "sm_89") for name in ("portable", "quantize", "router", "setup")
+    }
+    assert {dict(macros)["ELEMENT"] for source, macros, _ in variants if source == "portable.cu"} == {"bf16"}
+    with use_backend("portable"):
+        assert not values(needed(f"{SIZES} --max-tokens 2"), "ELEMENT")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "arguments", "equivalent"),
+    [
+        ("mixtral", {"dtype": "float16"}, "--training", "--training --dtype float16"),
+        ("gpt_oss", {}, "", "--transposed --interleaved --bias"),
+        ("granitemoe", {}, "--quantization fp8_row", "--quantization fp8_row"),
+        ("mixtral", {"quantization_config": {"quant_method": "fp8"}}, "", "--quantization fp8_block"),
+    ],
+)
+def test_a_configuration_needs_what_its_layer_does(tmp_path, model_type, changes, arguments, equivalent):
+    write_config(tmp_path, model_type, **changes)
+    expected = without_router(needed(f"{SIZES} --max-tokens 4 {equivalent}"))
+    assert needed(f"{tmp_path} --max-tokens 4 {arguments}") == expected
+
+
+def test_mistakes_are_named(tmp_path, capsys):
+    dense = write_config(tmp_path, "llama") / "config.json"
+    for arguments, message in {
+        "--experts 4": "missing are --hidden-size, --intermediate-size, --top-k",
+        f"{tmp_path}/absent": "does not exist",
+        f"{dense}": "no routed experts",
+        f"{dense} --experts 4": "one or the other",
+        f"{SIZES} --training --quantization fp8_row": "leave out --training",
+        f"{SIZES} --max-tokens 1 --check": "run again without --check",
+    }.items():
+        assert main(["precompile", *arguments.split()]) == 1
+        assert message in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["precompile", "--arch", "sm_75"])
+    assert "from sm_80 on" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_fills_the_cache_that_a_launch_reads(folder, monkeypatch, capsys):
+    arguments = f"{SIZES} --grouped --arch sm_80 --sms 108 --max-tokens 2"
+    command = ["precompile", *arguments.split(), "--jobs", "2"]
+    monkeypatch.setenv("MOE_GEMM_NO_COMPILE", "1")
+    with pytest.raises(RuntimeError, match="python -m moe_gemm precompile"):
+        cache.cubin(plan.SETUP.source, plan.SETUP.macros, "sm_80")
+    assert main(command) == 0
+    assert "[2/2]" in capsys.readouterr().out
+    assert [cache.cubin(*variant)[:4] for variant in needed(arguments)] == [b"\x7fELF"] * 2
+    assert main(command) == main([*command, "--check"]) == 0
+    assert "Compiling" not in capsys.readouterr().out
+    next(folder.glob("*.cubin")).write_bytes(b"damaged")
+    assert main([*command, "--check"]) == 1
+
+
+def test_precompile_refuses_a_cache_that_it_cannot_write(folder, capsys):
+    folder.touch()
+    assert main(["precompile", *SIZES.split(), "--max-tokens", "1"]) == 1
+    assert "set MOE_GEMM_CACHE" in capsys.readouterr().err
+
+
+DEPLOYMENT = f"""
+import torch
+from moe_gemm import MoEExperts, MoELayer, Router, check_errors
+from moe_gemm.__main__ import main
+
+assert main("precompile {SIZES} --training --jobs 12".split()) == 0
+where = dict(device="cuda", dtype=torch.bfloat16)
+layer = MoELayer(Router(32, 1024, 8, **where), MoEExperts(32, 1024, 512, **where))
+for tokens in [*range(300), *range(300, 4097, 61), 20_000]:
+    x = torch.randn(tokens, 1024, **where, requires_grad=True)
+    layer(x).sum().backward()
+    with torch.no_grad():
+        layer(x)
+check_errors()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_precompiled_deployment_never_compiles():
+    result = subprocess.run(
+        [sys.executable, "-c", DEPLOYMENT],
+        env=os.environ | {"MOE_GEMM_NO_COMPILE": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_doctor_passes_a_sound_installation(folder):
+    result = subprocess.run([sys.executable, "-m", "moe_gemm", "doctor"], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for fact in ("nvidia-cutlass 4.2", str(folder), "a grouped GEMM is right"):
+        assert fact in result.stdout
+
+
+def test_doctor_says_how_to_fix_each_fault(folder, monkeypatch, capsys):
+    folder.touch()
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(compiler, "header_folders", lambda: {"nvidia-cutlass": Path(folder, "absent")})
+    with use_backend("hopper"):
+        assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    failed = [line.split()[1] for line in report.splitlines() if line.startswith("FAIL")]
+    assert failed == ["torch", "headers", "compiler", "cache", "cpu"]
+    assert report.count("To fix:") == len(failed)
