@@ -36,7 +36,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         shutil.copy(path, project)
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check")
     python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, project)
-    python("-m", "pip", "install", *offline, "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
+    (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.stat().st_size < 1_000_000
+    python("-m", "pip", "install", *offline, "--no-compile", "--target", site, wheel)
     assert sources(site) == {Path(to) / path for folder, to in FOLDERS.items() for path in sources(project / folder)}
 
     example = shutil.copy(project / "examples" / "inference.py", tmp_path)
