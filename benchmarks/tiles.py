@@ -69,23 +69,23 @@ def losses(samples: Sequence[Sample], sms: int) -> list[float]:
 
 
 def fit(samples: Sequence[Sample], sms: int) -> cost.Rates:
-    """The rates that best predict how the tiles compare on each shape."""
-    from scipy.optimize import least_squares  # type: ignore[import-untyped]
+    """The rates that best predict the times, and above all how the tiles compare on each shape."""
+    from scipy.optimize import least_squares
 
     def errors(logarithms: Sequence[float]) -> list[float]:
-        rates, result = cost.Rates(cost.RATES.memory_bytes, *map(math.exp, logarithms)), []
+        rates, result = cost.Rates(*map(math.exp, logarithms)), []
         for shape, times in samples:
-            # Only the tiles in the running matter, and a factor that they share does not change the choice.
-            close = [(tile, time) for tile, time in zip(TILES, times, strict=True) if time < 1.3 * min(times)]
-            ratios = [math.log(cost.cycles(tile, shape, sms, rates=rates) / time) for tile, time in close]
-            result += [ratio - statistics.fmean(ratios) for ratio in ratios]
+            # Only the tiles in the running matter.
+            close = [(t, time) for t, time in zip(TILES, times, strict=True) if time < 1.4 * min(times)]
+            predicted = [cost.cycles(t, shape, sms, rates=rates) / cost.CYCLES_PER_MICROSECOND for t, _ in close]
+            ratios = [math.log(guess / time) for guess, (_, time) in zip(predicted, close, strict=True)]
+            shared = statistics.fmean(ratios)
+            result += [shared / 2, *(ratio - shared for ratio in ratios)]
         return result
 
-    start = [math.log(rate) for rate in cost.RATES[1:]]
-    bounds = ([value - 2 for value in start], [value + 2 for value in start])
-    return cost.Rates(
-        cost.RATES.memory_bytes, *(float(f"{math.exp(x):.3g}") for x in least_squares(errors, start, bounds=bounds).x)
-    )
+    start = [math.log(rate) for rate in cost.RATES]
+    best = least_squares(errors, start, bounds=([x - 1 for x in start], [x + 1 for x in start])).x
+    return cost.Rates(*(float(f"{math.exp(x):.3g}") for x in best))
 
 
 def main() -> None:

@@ -92,6 +92,9 @@ CUTLASS_DEVICE void consume(const GemmParams& p, Shared<C>& s, int consumer) {
     Accumulators<C> acc;
     loop.run(p, work, acc);
     epilogue.finish(acc, store);
+    // Unless ptxas sees the warp reconverge, it keeps the main loop's state out of uniform registers, and every MMA
+    // waits for its descriptors to be copied there.
+    __syncwarp();
   }
   store.finish();
 }

@@ -194,6 +194,11 @@ def test_a_warm_call_follows_new_tensors(device):
         poison_allocator(device)
         held += [x, w, m_sizes, bias, starts, grouped_gemm(x, w, Groups.from_spans(starts, m_sizes), bias=bias)]
         assert_rows_close(held[-1], gemm_float64(x, w, packed(sizes), bias))
+        out = torch.full_like(held[-1], 7)
+        grouped_gemm(x, w, m_sizes, bias=bias, out=out)
+        assert torch.equal(out, held[-1].index_fill(0, torch.arange(sum(sizes), 14, device=device), 7))
+    with pytest.raises(ValueError, match="out overlaps w"):
+        grouped_gemm(x, w, m_sizes, bias=bias, out=w.flatten()[: out.numel()].view_as(out))
     assert grouped_gemm(x.requires_grad_(), w, Groups.from_spans(starts, m_sizes), bias=bias).requires_grad
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         y = grouped_gemm(offset_by(x, 1), w, Groups.from_spans(starts, m_sizes), bias=bias)

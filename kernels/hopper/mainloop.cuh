@@ -17,6 +17,7 @@ class MainLoop {
   const Descriptor<C::kMajorB> b;
   Cursor<C::kStages> stage{0};
   ScaleCursor<C> scale_slot{0};
+  int first_scale;   // of this thread, among a step's scales of B
   int previous = 0;  // the stage that MMAs in flight may still read
 
  public:
@@ -25,7 +26,11 @@ class MainLoop {
       : s(s),
         consumer(consumer),
         a(s.a[0] + (C::kBOnM ? 0 : consumer * C::kAtoms * kPanelBytes)),
-        b(s.b[0] + (C::kBOnM ? consumer * kPanelBytes : 0)) {}
+        b(s.b[0] + (C::kBOnM ? consumer * kPanelBytes : 0)) {
+    // Through a shuffle, or ptxas derives it afresh between the MMAs of every step.
+    first_scale = Promoter<C, C::kWidth>::first_scale(consumer);
+    if (C::kPromotion == Promotion::Scaled) first_scale = __shfl_sync(kWholeWarp, first_scale, lane_index());
+  }
 
   CUTLASS_DEVICE void run(const GemmParams& p, const Work& work, Accumulators<C>& acc) {
     const int steps = step_count<C>(p, work);
@@ -110,7 +115,7 @@ class MainLoop {
       for (int slice = 0; slice < kSlices; ++slice) issue<Width>(atom, slice, products.sums[0], slice > 0);
       cute::warpgroup_commit_batch();
       compiler_fence();
-      if (atom == 0) promoter.read(s, scale_slot.index, consumer);
+      if (atom == 0) promoter.read(s, scale_slot.index, consumer, first_scale);
       cute::warpgroup_wait<0>();
       products.fence();
       if (atom == C::kAtoms - 1) release(stage.index);

@@ -9,7 +9,8 @@ namespace moe_gemm {
 
 template <class C, int Width, bool Scaled = C::kPromotion == Promotion::Scaled, bool BOnM = C::kBOnM>
 struct Promoter {
-  __device__ void read(const Shared<C>&, int, int) {}
+  __device__ static int first_scale(int) { return 0; }
+  __device__ void read(const Shared<C>&, int, int, int) {}
 
   CUTLASS_DEVICE void add(int, float* sums, const float* products) const {
 #pragma unroll
@@ -24,14 +25,15 @@ struct Promoter<C, Width, true, false> {
   float4 b[div_up(Width, 16)];
   float a[C::kAtoms];
 
-  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int consumer) {
+  __device__ static int first_scale(int) { return lane_index() % 4 * 4; }
+
+  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int consumer, int first) {
     const ScaleSlot<C>& scales = s.scales.slots[slot];
 #pragma unroll
     for (int atom = 0; atom < C::kAtoms; ++atom)
       a[atom] = scales.a[4 * (C::kAtoms * consumer + atom) + threadIdx.x / 32 % 4];
 #pragma unroll
-    for (int i = 0; i < div_up(Width, 16); ++i)
-      b[i] = reinterpret_cast<const float4*>(scales.b)[4 * i + lane_index() % 4];
+    for (int i = 0; i < div_up(Width, 16); ++i) b[i] = reinterpret_cast<const float4*>(scales.b + first)[4 * i];
   }
 
   CUTLASS_DEVICE void add(int atom, float* sums, const float* products) const {
@@ -48,11 +50,12 @@ template <class C, int Width>
 struct Promoter<C, Width, true, true> {
   float factors[C::kPanels][2];
 
-  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int consumer) {
+  __device__ static int first_scale(int consumer) { return ScaleSlot<C>::position(row_on_m(consumer)); }
+
+  CUTLASS_DEVICE void read(const Shared<C>& s, int slot, int, int first) {
     const ScaleSlot<C>& scales = s.scales.slots[slot];
 #pragma unroll
-    for (int i = 0; i < 2 * C::kPanels; ++i)
-      factors[i / 2][i % 2] = scales.a[i / 2] * scales.b[scales.position(row_on_m(consumer)) + 2 * (i % 2)];
+    for (int i = 0; i < 2 * C::kPanels; ++i) factors[i / 2][i % 2] = scales.a[i / 2] * scales.b[first + 2 * (i % 2)];
   }
 
   CUTLASS_DEVICE void add(int atom, float* sums, const float* products) const {

@@ -24,8 +24,8 @@ class PortableParams(ctypes.Structure):
 @functools.cache
 def kernel(element: torch.dtype, output: torch.dtype, a_row_major: bool, b_row_major: bool, aligned: bool) -> Kernel:
     # cp.async cannot copy single elements. The two-stage loop that can holds them in registers, so its tile is smaller.
-    # With a transposed A, the deeper step runs out of registers.
-    m, n, k, stages = (64, 64, 32, 2) if not aligned else (128, 128, 64, 3) if a_row_major else (128, 128, 32, 5)
+    # A transposed A needs more registers too.
+    m, n, k, stages = (64, 64, 32, 2) if not aligned else (128, 128, 32, 5) if a_row_major else (128, 64, 32, 5)
     shared_bytes = stages * (m + n) * k * element.itemsize + 2048
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[element],
@@ -61,11 +61,13 @@ def request_arrays(
 
 
 def _run(
-    gemm: Kernel, groups: Groups, rows: int, request: PortableRequest, beta: bool, sms: int | None
+    gemm: Kernel | None, groups: Groups, rows: int, request: PortableRequest, beta: bool, sms: int | None
 ) -> torch.Tensor:
     device = device_of(groups.values)
     plan, spans = new_plan(groups.values, len(groups.values), tile_rows=128)
     setup_launch(device, groups, rows, plan, request).run()
+    if gemm is None:  # a rank with no tokens should not wait for a compile
+        return spans
     # Blocks spread over every SM, so only their number can keep some SMs free.
     blocks = sms if sms is not None and sms < device.sm_count else _BLOCKS_PER_SM * device.sm_count
     gemm.launch(device, blocks, PortableParams(request.arguments, beta))
@@ -89,7 +91,7 @@ def forward(
         c = PortableOperand(bias.data_ptr(), 0, bias.stride(0) * bias.element_size(), 0)  # every row reads the same C
     size = (_GROUP_ROWS, w.shape[1], w.shape[2])
     request, _memory = request_arrays(groups.values, (_by_rows(x), _by_group(w), c, _by_rows(out)), size, zero_gaps)
-    gemm = kernel(x.dtype, out.dtype, True, not is_row_major(w), aligned)
+    gemm = kernel(x.dtype, out.dtype, True, not is_row_major(w), aligned) if out.numel() else None
     return _run(gemm, groups, len(x), request, bias is not None, num_sms)
 
 
@@ -98,5 +100,11 @@ def wgrad(
 ) -> torch.Tensor:
     operands = (_by_rows(dy), _by_rows(x), _by_group(out), _by_group(out))
     request, _memory = request_arrays(groups.values, operands, (out.shape[1], out.shape[2], _GROUP_ROWS), False)
-    gemm = kernel(x.dtype, out.dtype, False, True, all(map(is_aligned, (dy, x, out))))
+    gemm = (
+        kernel(x.dtype, out.dtype, False, True, all(map(is_aligned, (dy, x, out))))
+        if dy.numel() and x.numel()
+        else None
+    )
+    if gemm is None and not accumulate:
+        out.zero_()
     return _run(gemm, groups, len(x), request, accumulate, num_sms)

@@ -203,10 +203,11 @@ class MoEExperts(nn.Module):
         *,
         x_scale: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
+        expected_rows: int | None = None,
     ) -> torch.Tensor:
         """Maps x [T, H], with ids and weights [T, k], to [T, H]. Ids outside [0, E) are skipped.
 
-        `x_scale`, for an x that is already FP8, and `out` are those of `moe_experts`.
+        `x_scale`, for an x that is already FP8, `out` and `expected_rows` are those of `moe_experts`.
         """
         w_in, w_out = parts_of(self.w_in), parts_of(self.w_out)
         w_in_main_grad = w_out_main_grad = parts_of(None)
@@ -227,6 +228,7 @@ class MoEExperts(nn.Module):
             w_out_scale=self.w_out_scale,
             x_scale=x_scale,
             out=out,
+            expected_rows=expected_rows,
             fast_accum=self.fast_accum,
             weights_on_input=self.weights_on_input,
             num_sms=self.num_sms,

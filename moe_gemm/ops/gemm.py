@@ -45,9 +45,8 @@ def grouped_gemm(
         [M, N]. In a fresh result, rows in no group are zero.
     """
     groups = as_groups(m_sizes, expected_rows)
-    key = shortcut.signature(x, w, groups, bias, num_sms) if out is None and main_grad is None else None
-    if key is not None and (prepared := shortcut.known.get(key)):
-        return prepared(x, w, groups.values, groups.starts, bias)
+    if main_grad is None and (y := shortcut.run_if_known(shortcut.Call(x, w, groups, bias, out, num_sms))) is not None:
+        return y
     check_hints(num_sms, expected_rows)
     x, w = autocast("x", x), autocast("w", w)
     check_compute_dtype("x", x)
@@ -58,12 +57,13 @@ def grouped_gemm(
         check_tensor("bias", bias, "[G, N]", w.shape[:2], x)
     if main_grad is not None:
         check_tensor("main_grad", main_grad, "[G, N, K]", w.shape, x, (torch.promote_types(x.dtype, torch.float32),))
-    if key is not None and (prepared := shortcut.learn(key, x, w, groups, bias, num_sms)):
-        return prepared(x, w, groups.values, groups.starts, bias)
+    if out is not None:
+        check_tensor("out", out, "[M, columns]", (*x.shape[:-1], w.shape[1]), x)
+        check_out(out, x, w, bias)
+    if main_grad is None and (y := shortcut.run_and_learn(shortcut.Call(x, w, groups, bias, out, num_sms))) is not None:
+        return y
     if out is None:
         return shaped_like(gemm_ops.product(as_matrix(x), w, groups, bias, num_sms, main_grad)[0], x)
-    check_tensor("out", out, "[M, columns]", (*x.shape[:-1], w.shape[1]), x)
-    check_out(out, x, w, bias)
     matrix = as_matrix(out)
     gemm_ops.product_into(matrix, as_matrix(x), w, groups, bias, num_sms)
     return write_back(matrix, out)

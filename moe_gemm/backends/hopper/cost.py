@@ -9,15 +9,16 @@ from moe_gemm.backends.hopper.variant import LINE_BYTES, PANEL_ROWS, Tile
 class Rates(NamedTuple):
     """An H100's, fitted to measurements. Times are in cycles of a loaded SM."""
 
-    memory_bytes: float = 1900  # per cycle, from device memory
-    l2_bytes: float = 3400  # per cycle, to all SMs
-    sm_bytes: float = 50  # per cycle, into one SM
-    step: float = 200  # the least that a step takes
-    tile: float = 600  # between one tile's last step and the next one's first
-    stored: float = 0.04  # per result
-    cluster: float = 1500  # to start and end clusters
-    tail: float = 0.5  # the share of a tile by which the last block finishes late
-    overlap: float = 4  # the limits add as a norm of this order: infinity would be perfect overlap
+    memory_bytes: float = 1970  # per cycle, from device memory
+    l2_bytes: float = 5820  # per cycle, to all SMs
+    sm_bytes: float = 56.7  # per cycle, into one SM
+    latency: float = 2020  # of a load, which the stages overlap
+    tile: float = 81  # between one tile's last step and the next one's first
+    stored: float = 0.025  # per result
+    cluster: float = 1510  # to start and end clusters
+    tail: float = 0.74  # the share of a tile by which the last block finishes late
+    overlap: float = 2.95  # the limits add as a norm of this order: infinity would be perfect overlap
+    launches: float = 8300
 
 
 class Shape(NamedTuple):
@@ -28,8 +29,10 @@ class Shape(NamedTuple):
 
 
 RATES = Rates()
-# A routing's group sizes relative to their mean, one for each quarter of the groups.
-_SKEW = (0.5, 0.75, 1.05, 1.7)
+CYCLES_PER_MICROSECOND = 1600
+# A routing's group sizes relative to their mean, one for each eighth of the groups: log-normal, with a sigma of 0.5.
+_SKEW = (0.418, 0.578, 0.705, 0.832, 0.973, 1.149, 1.402, 1.943)
+_STAGES_BYTES = 200 * 1024  # roughly, after the staging buffers
 
 
 def _step_cycles(tile: Tile, width: float, block_scales: bool, rates: Rates) -> float:
@@ -37,7 +40,8 @@ def _step_cycles(tile: Tile, width: float, block_scales: bool, rates: Rates) -> 
     # An MMA takes half a cycle per row of B, unless it waits for shared memory's 128 bytes a cycle.
     mma = 4 * panels * max(width / 2, (PANEL_ROWS + width) / 4)
     scale_reads = tile.consumers * width if block_scales and not tile.b_on_m else 0
-    return max(mma + scale_reads, (panels * PANEL_ROWS + width) * LINE_BYTES / rates.sm_bytes, rates.step)
+    stages = _STAGES_BYTES // ((panels * PANEL_ROWS + tile.width) * LINE_BYTES)
+    return max(mma + scale_reads, (panels * PANEL_ROWS + width) * LINE_BYTES / rates.sm_bytes, rates.latency / stages)
 
 
 def cycles(tile: Tile, shape: Shape, sms: int, block_scales: bool = False, rates: Rates = RATES) -> float:
@@ -57,8 +61,8 @@ def cycles(tile: Tile, shape: Shape, sms: int, block_scales: bool = False, rates
         tiles, busy, longest = tiles + count, busy + count * time, max(longest, time)
         l2_bytes += count * (min(tile.cols, shape.cols) + rows) * shape.depth_bytes
     clusters = sms // tile.cluster
-    sm_time = longest if tiles <= clusters else max(busy / clusters + rates.tail * busy / tiles, longest)
+    sm_time = max(longest, busy / clusters + rates.tail * busy / tiles * min(1.0, tiles / clusters) ** 2)
     memory_bytes = (live * shape.cols + shape.rows) * shape.depth_bytes + 2 * shape.rows * shape.cols
     limits = (sm_time, l2_bytes / rates.l2_bytes, memory_bytes / rates.memory_bytes)
     combined: float = sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
-    return combined + rates.cluster * (tile.cluster - 1)
+    return combined + rates.cluster * (tile.cluster - 1) + rates.launches

@@ -74,6 +74,7 @@ class GemmParams(ctypes.Structure):
         ("saves_preactivation", c_int),
         ("plan_is_old", c_int),
         ("evicts_a", c_int),
+        ("_padding", ctypes.c_char * 16),  # tensor maps align the struct to 64 bytes
     )
 
 

@@ -36,28 +36,33 @@ class _MapsByAddress(dict[int, TensorMap]):
 
 
 class PreparedGemm:
-    """`gemm.forward` into a fresh result. A call only puts new addresses into copies of the parameters."""
+    """`gemm.forward` of aligned matrices. A call only puts new addresses into copies of the parameters."""
 
-    def __init__(self, x: Tensor, w: Tensor, groups: Groups, bias: Tensor | None, num_sms: int | None) -> None:
+    def __init__(
+        self, x: Tensor, w: Tensor, groups: Groups, bias: Tensor | None, out: Tensor | None, num_sms: int | None
+    ) -> None:
         self._device, self._shape = device_of(x), (x.shape[0], w.shape[1])
         self._plan_words = plan_words(w.shape[0])
         launches: list[Launch] = []
-        tile, _ = gemm.launch_forward(
-            launches.append, x, w, groups, bias, x.new_empty(self._shape), True, num_sms, None
-        )
+        y = x.new_empty(self._shape) if out is None else out
+        tile, _ = gemm.launch_forward(launches.append, x, w, groups, bias, y, out is None, num_sms, None)
         self._setup, self._gemm = launches
         self._w_maps = _MapsByAddress(lambda w: maps.stacked_map(row_major_view(w)))
         self._x_maps = _MapsByAddress(lambda x: maps.rows_map(x, tile.box_rows))
         self._y_maps = _MapsByAddress(lambda y: maps.ragged_store_map(y, STORE_LINES))
 
-    def __call__(self, x: Tensor, w: Tensor, values: Tensor, starts: Tensor | None, bias: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, w: Tensor, groups: Groups, bias: Tensor | None, out: Tensor | None) -> Tensor:
         raise_recorded(self._device.index)
-        y, plan = x.new_empty(self._shape), x.new_empty(self._plan_words, dtype=torch.int32)
+        y, plan = x.new_empty(self._shape) if out is None else out, x.new_empty(self._plan_words, dtype=torch.int32)
         setup, params = _copy(self._setup.params), _copy(self._gemm.params)
-        setup.values.data, setup.starts.data, setup.prefetch.weights = values.data_ptr(), address(starts), w.data_ptr()
+        setup.values.data, setup.starts.data, setup.prefetch.weights = (
+            groups.values.data_ptr(),
+            address(groups.starts),
+            w.data_ptr(),
+        )
         setup.plan.spans = params.plan.spans = plan.data_ptr()
         params.a[0], params.b[0], params.out = self._w_maps.of(w), self._x_maps.of(x), self._y_maps.of(y)
-        params.zeroed.data, params.bias.data = y.data_ptr(), address(bias)
+        params.zeroed.data, params.bias.data = y.data_ptr() if out is None else 0, address(bias)
         self._setup.kernel.launch(self._device, self._setup.blocks, setup)
         self._gemm.kernel.launch(self._device, self._gemm.blocks, params)
         return y

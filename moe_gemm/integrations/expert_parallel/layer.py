@@ -73,8 +73,7 @@ class ExpertParallel(nn.Module):
             # Other ranks wait for this one's share of their gradients, even if its own input is a bare empty tensor.
             x = x.detach().requires_grad_()
         x, ids, weights = Dispatch.apply(x, ids, weights, self._exchange)
-        partial: Tensor = self.local_experts(x, self._local(ids), weights)
-        return partial
+        return self._run_local(x, ids, weights)
 
     def _partial_fp8(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Tokens are quantised once, at home, which also halves the bytes that are gathered."""
@@ -84,14 +83,14 @@ class ExpertParallel(nn.Module):
         values, scale, ids, weights = self._exchange.gather(
             [values, scale if by_block else scale[:, None], ids, weights]
         )
-        partial: Tensor = self.local_experts(
-            values, self._local(ids), weights, x_scale=scale if by_block else scale[:, 0], out=x.new_empty(values.shape)
-        )
-        return partial
+        x_scale = scale if by_block else scale[:, 0]
+        return self._run_local(values, ids, weights, x_scale=x_scale, out=x.new_empty(values.shape))
 
-    def _local(self, ids: Tensor) -> Tensor:
+    def _run_local(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Tensor) -> Tensor:
         """Other ranks' experts fall outside the local range, where a slot costs no GEMM work."""
-        return ids - (1 + self.first_expert)
+        share = max(1, self.max_tokens * ids.shape[1])  # of all the ranks' slots, if the routing is even
+        partial: Tensor = self.local_experts(x, ids - (1 + self.first_expert), weights, expected_rows=share, **options)
+        return partial
 
     def _check_arguments(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
         w_out = self.local_experts.w_out
