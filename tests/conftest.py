@@ -40,6 +40,12 @@ def device(backend):
     return torch.device("cpu") if backend == "reference" else torch.device("cuda", 0)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def place(request):
+    """A device, on its automatic back end."""
+    return torch.device(request.param)
+
+
 @pytest.fixture
 def gpu():
     return torch.device("cuda", 0)

@@ -10,12 +10,6 @@ from support import assert_rows_close, gemm_float64, packed, randn, replayable
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    """The quantisers are torch ops, so the back end makes no difference."""
-    return torch.device(request.param)
-
-
 def block_by_block(x, rows, columns, eps=1e-12, cap=torch.inf):
     x = x.cpu().float()
     values, scales = torch.empty_like(x), torch.empty(-(-x.shape[0] // rows), -(-x.shape[1] // columns))

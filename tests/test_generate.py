@@ -24,11 +24,6 @@ def generate():
     return load_example("generate")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return torch.device(request.param)
-
-
 def shrink(generate):
     generate.GRANITE |= {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
 

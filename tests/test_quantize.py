@@ -8,11 +8,6 @@ from support import assert_rows_close, poison_allocator, randn, replayable, tran
 BLOCKS = [None, (1, 128), (128, 128)]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return torch.device(request.param)
-
-
 @pytest.mark.parametrize("block", BLOCKS)
 def test_each_scale_is_its_blocks_largest_magnitude_over_448(place, block):
     t = randn(2, 130, 272, device=place) * torch.logspace(-3, 3, 130, device=place)[:, None].bfloat16()

@@ -17,11 +17,6 @@ train = load_example("train")
 STEPS = 12
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return torch.device(request.param)
-
-
 def run(device, captured):
     """Each step's metrics, and the weights after it."""
     trainer = train.Trainer(device, seed=0)

@@ -27,12 +27,6 @@ def _register():
     moe_gemm.integrations.transformers.register()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    """A device, on its automatic back end."""
-    return torch.device(request.param)
-
-
 @pytest.fixture
 def _fresh_compiler():
     torch.compiler.reset()

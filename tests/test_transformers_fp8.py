@@ -25,11 +25,6 @@ def _register():
     moe_gemm.integrations.transformers.register()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return torch.device(request.param)
-
-
 def empty_experts(width=128, has_gate=True, settings=None, **quantization):
     """On the meta device, as transformers' quantiser makes them."""
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
