@@ -15,6 +15,7 @@ import moe_gemm
 from benchmarks import harness, workloads
 from moe_gemm.backends.hopper import cost, tiles
 from moe_gemm.backends.hopper.variant import Tile
+from moe_gemm.ops import shortcut
 
 # The library's candidates, and others that it could have had.
 TILES = (
@@ -54,7 +55,8 @@ def measure(seed: int, pool: torch.Tensor) -> Sample:
 
     def call_with(tile: Tile) -> harness.Call:
         def call(i: int) -> torch.Tensor:
-            with mock.patch.object(tiles, "for_gemm", return_value=tile):
+            # A prepared call would keep the first tile.
+            with mock.patch.object(tiles, "for_gemm", return_value=tile), mock.patch.object(shortcut, "known", {}):
                 return moe_gemm.grouped_gemm(x, weights[i], sizes[i % len(sizes)], out=out)
 
         return call

@@ -35,6 +35,8 @@ def check_refused(function, arguments, change, error, message):
         (lambda x, w, m: {"out": w.view(-1, 24)[:8]}, ValueError, "out overlaps w"),
         (lambda x, w, m: {"out": x.new_zeros(1, 24).expand(8, 24)}, ValueError, "share memory"),
         (lambda x, w, m: {"out": x.new_zeros(8, 24), "w": w.requires_grad_()}, ValueError, "requires a gradient"),
+        (lambda x, w, m: {"out": x.new_zeros(80).unfold(0, 24, 8)}, ValueError, "share memory"),
+        (lambda x, w, m: {"main_grad": w[:1].float().expand_as(w)}, ValueError, "main_grad has strides"),
         (lambda x, w, m: {"num_sms": 0}, ValueError, "num_sms is 0"),
         (lambda x, w, m: {"expected_rows": 0}, ValueError, "expected_rows is 0"),
         (lambda x, w, m: {"num_sms": 1.5}, TypeError, "num_sms is 1.5"),
@@ -108,6 +110,24 @@ def test_a_gpu_refuses_float32_and_cpu_sizes(gpu):
         grouped_gemm(x, w, torch.tensor([2, 2], device=gpu))
     with pytest.raises(ValueError, match="m_sizes is on cpu"):
         grouped_gemm(x.bfloat16(), w, torch.tensor([2, 2]))
+
+
+def test_forward_mode_is_refused(device):
+    x, w, m_sizes = randn(8, 16, device=device), randn(2, 24, 16, device=device), torch.tensor([4, 4], device=device)
+    grouped_gemm(x, w, m_sizes)
+    router = moe_gemm.Router(4, 16, 2, device=device, dtype=x.dtype)
+    for function in (lambda x: grouped_gemm(x, w, m_sizes), lambda x: router(x).topk_weights):
+        with pytest.raises(NotImplementedError, match="reverse mode only"):
+            torch.func.jvp(function, (x,), (x,))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_unevenly_spaced_groups_in_out(device, count):
+    x, w = randn(count, 6, 8, device=device)[:, :4], randn(count, 8, 8, device=device)
+    groups, out = Groups.from_padded(torch.full((count,), 3, device=device), 4), x.new_zeros(count, 6, 8)[:, :4]
+    assert torch.equal(grouped_gemm(x, w, groups, out=out), grouped_gemm(x, w, groups))
+    with pytest.raises(ValueError, match="out overlaps x"):
+        grouped_gemm(x, w, groups, out=x)
 
 
 def test_forcing_a_back_end():

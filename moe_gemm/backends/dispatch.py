@@ -11,7 +11,14 @@ from moe_gemm.backends import portable, reference
 from moe_gemm.backends.choice import preferred_backend, warn_slow_path
 from moe_gemm.backends.fp8 import ROW_BLOCK, WEIGHT_BLOCK, Scales, dequantize
 from moe_gemm.backends.hopper import gemm as hopper
-from moe_gemm.backends.layout import aligned, has_contiguous_axis, is_aligned, is_row_major, row_major_view
+from moe_gemm.backends.layout import (
+    aligned,
+    has_contiguous_axis,
+    is_aligned,
+    is_row_major,
+    row_major_view,
+    written_through,
+)
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device_errors import raise_recorded
 
@@ -64,12 +71,10 @@ def forward(
     if not has_contiguous_axis(w):
         warn_slow_path("neither of w's last two axes is contiguous, so every call copies it")
         w = w.contiguous()
-    x, target = _with_own_rows(x), _with_own_rows(out)
-    backend = _gpu_backend(name, {"x": x, "w": row_major_view(w), "the result": target})
-    spans = backend.forward(x, w, groups, bias, target, zero_gaps, num_sms)
-    if target is not out:
-        out.copy_(target)
-    return spans
+    x = _with_own_rows(x)
+    with written_through(out, _with_own_rows) as target:
+        backend = _gpu_backend(name, {"x": x, "w": row_major_view(w), "the result": target})
+        return backend.forward(x, w, groups, bias, target, zero_gaps, num_sms)
 
 
 def forward_fp8(
@@ -86,11 +91,8 @@ def forward_fp8(
     name = preferred_backend(x.device)
     if name == "hopper" and x.numel() and w.numel() and is_aligned(w) and w.shape[1] % 8 == 0:
         raise_recorded(x.get_device())
-        target = aligned(out)
-        spans = hopper.forward(aligned(x), w, groups, bias, target, zero_gaps, num_sms, scales)
-        if target is not out:
-            out.copy_(target)
-        return spans
+        with written_through(out) as target:
+            return hopper.forward(aligned(x), w, groups, bias, target, zero_gaps, num_sms, scales)
     if x.is_cuda and x.numel() and w.numel():
         warn_slow_path(
             "every call dequantises all FP8 weights; the FP8 kernel needs a Hopper GPU, N a multiple of 8, "
@@ -110,9 +112,8 @@ def wgrad(dy: Tensor, x: Tensor, groups: Groups, out: Tensor, accumulate: bool, 
     raise_recorded(x.get_device())
     if not is_row_major(out) and is_row_major(out.mT):
         dy, x, out = x, dy, out.mT
-    dy, x, target = _with_own_rows(dy), _with_own_rows(x), _with_own_rows(out)
-    backend = _gpu_backend(name, {"dy": dy, "x": x, "the result": target})
-    spans = backend.wgrad(dy, x, groups, target, accumulate, num_sms)
-    if target is not out:
-        out.copy_(target)
-    return spans
+    dy, x = _with_own_rows(dy), _with_own_rows(x)
+    with written_through(out, _with_own_rows) as target:
+        return _gpu_backend(name, {"dy": dy, "x": x, "the result": target}).wgrad(
+            dy, x, groups, target, accumulate, num_sms
+        )

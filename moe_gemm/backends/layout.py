@@ -1,5 +1,8 @@
 """Questions about how tensors lie in memory. The last two axes are the matrix."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 
 
@@ -35,3 +38,14 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor if it is aligned, or else a contiguous copy."""
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def written_through(
+    out: torch.Tensor, usable: Callable[[torch.Tensor], torch.Tensor] = aligned
+) -> Iterator[torch.Tensor]:
+    """Yields `usable(out)` for a kernel to write to, and copies it back if it is a copy."""
+    target = usable(out)
+    yield target
+    if target is not out:
+        out.copy_(target)

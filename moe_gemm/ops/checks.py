@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 from moe_gemm.groups import MAX_EXTENT, MAX_GROUPS, Form, Groups
 
@@ -15,6 +16,11 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    # An op with no forward-mode rule would give a zero tangent without a word.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(
+            f"{name} carries a forward-mode tangent; moe_gemm differentiates in reverse mode only"
+        )
 
 
 def autocast(name: str, tensor: Tensor) -> Tensor:
@@ -113,11 +119,23 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 def check_out(out: Tensor, *inputs: Tensor | None) -> None:
     if needs_grad(out, *inputs):
         raise ValueError("out is given, but it or an input requires a gradient; drop out= or use torch.no_grad()")
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        if size > 1 and stride == 0 and out.numel():
+    check_own_elements("out", out)
+
+
+def check_own_elements(name: str, tensor: Tensor) -> None:
+    """Refuses a tensor to be written whose axes run into each other, as those of an expanded or unfolded one do."""
+    axes = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    for i, (size, stride) in enumerate(axes):
+        crossed = any(stride <= other * (count - 1) and other <= stride * (size - 1) for count, other in axes[:i])
+        if (stride == 0 or crossed) and tensor.numel():
             raise ValueError(
-                f"out has strides {out.stride()}, so its elements share memory; pass a tensor that is not expanded"
+                f"{name} has strides {tensor.stride()}, so its elements share memory; pass a tensor of its own"
             )
+
+
+def has_addresses(x: Tensor) -> bool:
+    """False while a tracer stands in for the tensors."""
+    return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
 
 
 def _last_byte(tensor: Tensor, axes: slice) -> int:

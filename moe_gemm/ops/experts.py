@@ -80,7 +80,7 @@ def grouped_experts(
     if row_weights is not None:
         row_weights = _checked_weights("row_weights", row_weights, "[M]", x.shape[:-1], experts).flatten()
     out = options.get("out")
-    _check_gradients_and_out(out, x, groups.values, row_weights, experts)
+    _check_gradients_and_out(out, x, groups, row_weights, experts)
     rows, target = as_matrix(x), None if out is None else as_matrix(out)
     run = fused_layer.run if _fuses(x, rows.shape[0], experts) else plain_layer.grouped
     y = run(rows, groups, row_weights, experts, target)
@@ -95,11 +95,14 @@ def _checked_weights(name: str, weights: Tensor, layout: str, shape: torch.Size,
 
 
 def _check_gradients_and_out(
-    out: Tensor | None, x: Tensor, routing: Tensor, weights: Tensor | None, experts: Experts
+    out: Tensor | None, x: Tensor, routing: Tensor | Groups, weights: Tensor | None, experts: Experts
 ) -> None:
     if out is None and experts.fp8 is None:
         return
-    inputs = {"x": x, "the routing": routing, "the routing weights": weights, "w_out": experts.w_out}
+    inputs = {"x": x, "the routing weights": weights, "w_out": experts.w_out}
+    inputs |= (
+        {"m_sizes": routing.values, "starts": routing.starts} if isinstance(routing, Groups) else {"topk_ids": routing}
+    )
     inputs |= {"w_in": experts.w_in[0], "w_in's up part": experts.w_in[-1]}
     inputs |= {"w_in_bias": experts.w_in_bias, "w_out_bias": experts.w_out_bias}
     if (fp8 := experts.fp8) is not None:
@@ -108,19 +111,14 @@ def _check_gradients_and_out(
     if out is not None:
         checks.check_tensor("out", out, "shaped like x", x.shape, x, (experts.dtype,))
         checks.check_out(out, *inputs.values())
-        if _has_addresses(x):
+        if checks.has_addresses(x):
             checks.check_no_overlap(out, **inputs)
-
-
-def _has_addresses(x: Tensor) -> bool:
-    """False while a tracer stands in for the tensors."""
-    return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
 
 
 def _fuses(x: Tensor, rows: int, experts: Experts) -> bool:
     if preferred_backend(x.device) != "hopper" or rows == 0 or not isinstance(experts.activation, Activation):
         return False
-    if not _has_addresses(x):
+    if not checks.has_addresses(x):
         return can_fuse(experts)
     if can_fuse(experts) and all(w.data_ptr() % 16 == 0 for w in experts.weights):
         return True

@@ -8,7 +8,14 @@ import torch
 from moe_gemm.activation import Activation, split_gate
 from moe_gemm.backends.experts import Experts, Quantization
 from moe_gemm.backends.fp8 import FP8
-from moe_gemm.ops.checks import autocast, check_compute_dtype, check_group_count, check_hints, check_tensor
+from moe_gemm.ops.checks import (
+    autocast,
+    check_compute_dtype,
+    check_group_count,
+    check_hints,
+    check_own_elements,
+    check_tensor,
+)
 from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_fp8_weight, checked_x_scale
 
 Tensor = torch.Tensor
@@ -100,6 +107,7 @@ def _checked_main_grads(name: str, given: TensorOrPair | None, weights: Sequence
         raise ValueError(f"{name} has {len(parts)} tensors; it needs one for each of the weight's {len(weights)}")
     for part, w in zip(parts, weights, strict=True):
         check_tensor(name, part, "shaped like its weight", w.shape, w, (torch.promote_types(w.dtype, torch.float32),))
+        check_own_elements(name, part)
     return parts
 
 

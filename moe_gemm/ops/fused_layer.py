@@ -10,7 +10,7 @@ from moe_gemm.backends.experts import Experts, Quantization
 from moe_gemm.backends.hopper import layer, layer_backward
 from moe_gemm.backends.hopper.layer_backward import Gradients
 from moe_gemm.backends.hopper.routing import Indices
-from moe_gemm.backends.layout import is_row_major
+from moe_gemm.backends.layout import is_row_major, written_through
 from moe_gemm.groups import Groups
 from moe_gemm.ops.checks import needs_grad
 from moe_gemm.ops.library import GROUPS_SCHEMA, define, mark_written
@@ -136,7 +136,8 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _run_forward_out(out: Tensor, *arguments: Any) -> None:
     inputs, experts, rest = _unpack(arguments)
     x, routing = inputs.x, _routing(rest)
-    layer.forward(x, routing, inputs.weights, experts, out, False, None, _scratch(x, experts, routing, False)[1])
+    with written_through(out) as target:
+        layer.forward(x, routing, inputs.weights, experts, target, False, None, _scratch(x, experts, routing, False)[1])
     mark_written(out)
 
 

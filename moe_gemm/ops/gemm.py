@@ -9,9 +9,12 @@ from moe_gemm.ops.checks import (
     autocast,
     check_compute_dtype,
     check_hints,
+    check_no_overlap,
     check_out,
+    check_own_elements,
     check_tensor,
     checked_groups,
+    has_addresses,
 )
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
 
@@ -57,9 +60,12 @@ def grouped_gemm(
         check_tensor("bias", bias, "[G, N]", w.shape[:2], x)
     if main_grad is not None:
         check_tensor("main_grad", main_grad, "[G, N, K]", w.shape, x, (torch.promote_types(x.dtype, torch.float32),))
+        check_own_elements("main_grad", main_grad)
     if out is not None:
         check_tensor("out", out, "[M, columns]", (*x.shape[:-1], w.shape[1]), x)
         check_out(out, x, w, bias)
+        if out.ndim == 3 and has_addresses(out):  # the op may be given copies
+            check_no_overlap(out, x=x, w=w, bias=bias)
     if main_grad is None and (y := shortcut.run_and_learn(shortcut.Call(x, w, groups, bias, out, num_sms))) is not None:
         return y
     if out is None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from moe_gemm.backends.router import LOGIT_TYPES, MAX_EXPERTS, Selection, empty_routing, route_on_cpu, route_on_gpu
+from moe_gemm.ops.checks import check_is_tensor
 from moe_gemm.ops.library import define
 from moe_gemm.runtime.device_errors import raise_recorded
 
@@ -96,6 +97,7 @@ def route(
     Returns:
         int64 ids [T, k], and FP32 weights [T, k] (FP64 for FP64 logits) that are differentiable in the logits.
     """
+    check_is_tensor("logits", logits)
     if logits.ndim != 2 or logits.shape[1] != rule.num_experts:
         raise ValueError(f"logits has shape {list(logits.shape)}; it must be [tokens, {rule.num_experts}]")
     if not (logits.is_cuda or logits.is_cpu or logits.is_meta):

@@ -19,7 +19,7 @@ def shaped_like(matrix: Tensor, rows: Tensor) -> Tensor:
 
 def write_back(matrix: Tensor, out: Tensor) -> Tensor:
     """Completes a write to `as_matrix(out)`, which is a copy when the groups are not evenly spaced rows."""
-    if out.ndim == 3 and out.stride(0) != out.shape[1] * out.stride(1):
+    if out.ndim == 3 and out.shape[0] > 1 and out.shape[1] > 1 and out.stride(0) != out.shape[1] * out.stride(1):
         out.copy_(shaped_like(matrix, out))
     return out
 

@@ -1,4 +1,4 @@
-"""Lets a warm eager `grouped_gemm` without gradients skip its checks, the dispatcher and the choice of a kernel.
+"""Lets a warm eager `grouped_gemm` or `grouped_mm` without gradients skip checks, dispatcher and choice of kernel.
 
 All of those depend only on a call's signature, so a call that has passed them vouches for later ones like it.
 """
@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from moe_gemm.backends import choice
 from moe_gemm.backends.hopper.prepared import PreparedGemm
@@ -98,4 +99,5 @@ def _is_watched() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
     )

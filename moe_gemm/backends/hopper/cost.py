@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from moe_gemm.backends.hopper.prefetch import MOST_PREFETCHED_ROWS
 from moe_gemm.backends.hopper.variant import LINE_BYTES, PANEL_ROWS, Tile
 
 
@@ -15,6 +16,7 @@ class Rates(NamedTuple):
     latency: float = 2020  # of a load, which the stages overlap
     tile: float = 81  # between one tile's last step and the next one's first
     stored: float = 0.025  # per result
+    late_start: float = 1200
     cluster: float = 1510  # to start and end clusters
     tail: float = 0.74  # the share of a tile by which the last block finishes late
     overlap: float = 2.95  # the limits add as a norm of this order: infinity would be perfect overlap
@@ -64,5 +66,7 @@ def cycles(tile: Tile, shape: Shape, sms: int, block_scales: bool = False, rates
     sm_time = max(longest, busy / clusters + rates.tail * busy / tiles * min(1.0, tiles / clusters) ** 2)
     memory_bytes = (live * shape.cols + shape.rows) * shape.depth_bytes + 2 * shape.rows * shape.cols
     limits = (sm_time, l2_bytes / rates.l2_bytes, memory_bytes / rates.memory_bytes)
+    # Two consumers take all of an SM's registers, so their block cannot start beside one that prefetches weights.
+    late_start = rates.late_start if tile.consumers == 2 and shape.rows <= MOST_PREFETCHED_ROWS else 0
     combined: float = sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
-    return combined + rates.cluster * (tile.cluster - 1) + rates.launches
+    return combined + late_start + rates.cluster * (tile.cluster - 1) + rates.launches

@@ -82,9 +82,12 @@ def forward(
     preactivation: Tensor | None,
     index_memory: Tensor,
 ) -> None:
-    """Runs the layer for top-k ids, or for rows that are already grouped. Backward needs the last two arguments."""
+    """Runs the layer for top-k ids, or for rows that are already grouped. Backward needs the last two arguments.
+
+    `out` must be aligned.
+    """
     # Copies come first: the launches below read some inputs before their predecessor has finished.
-    x, target, experts = aligned(x), aligned(out), with_aligned_weights(experts)
+    x, experts = aligned(x), with_aligned_weights(experts)
     weights = None if weights is None else weights.contiguous()
     rows = x.shape[0] if isinstance(routing, Groups) else routing.numel()
     launcher, indices, first, second = prepare(experts, rows, index_memory)
@@ -108,7 +111,7 @@ def forward(
     if fp8 is not None and not by_block:
         hidden, hidden_scale = quantize(hidden, None)  # a row's scale needs the whole row, which no tile has
     grouped = tokens.index is None
-    results = target if grouped else target.new_empty(rows, x.shape[1])
+    results = out if grouped else out.new_empty(rows, x.shape[1])
     launcher.linear(
         second,
         [Rows(hidden)],
@@ -121,6 +124,4 @@ def forward(
         follows_gemm=True,
     )
     if not grouped:
-        combine(launcher.device, results, indices, None if experts.weights_on_input else weights, target)
-    if target is not out:
-        out.copy_(target)
+        combine(launcher.device, results, indices, None if experts.weights_on_input else weights, out)

@@ -10,7 +10,7 @@ from moe_gemm.backends.hopper.launch import Launcher, Rows
 from moe_gemm.backends.hopper.layer import prepare, with_aligned_weights
 from moe_gemm.backends.hopper.routing import combine
 from moe_gemm.backends.hopper.variant import PANEL_ROWS, Tile
-from moe_gemm.backends.layout import aligned, is_row_major
+from moe_gemm.backends.layout import aligned, is_row_major, written_through
 
 Tensor = torch.Tensor
 
@@ -30,11 +30,8 @@ class Gradients(NamedTuple):
 def _wgrad(launcher: Launcher, left: Rows, right: Rows, out: Tensor) -> None:
     if not is_row_major(out):
         left, right, out = right, left, out.mT
-    target = aligned(out)
-    tile = tiles.for_wgrad(left.gathered, launcher.sms)
-    launcher.reduce(tile, left, right, target, accumulate=out.dtype == torch.float32)
-    if target is not out:
-        out.copy_(target)
+    with written_through(out) as target:
+        launcher.reduce(tiles.for_wgrad(left.gathered, launcher.sms), left, right, target, out.dtype == torch.float32)
 
 
 def _bias_grad(launcher: Launcher, rows: Rows, row_scale: Tensor | None, out: Tensor) -> None:
