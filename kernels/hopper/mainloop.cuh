@@ -118,7 +118,10 @@ class MainLoop {
       if (atom == 0) promoter.read(s, scale_slot.index, consumer, first_scale);
       cute::warpgroup_wait<0>();
       products.fence();
-      if (atom == C::kAtoms - 1) release(stage.index);
+      if (atom == C::kAtoms - 1) {
+        __syncwarp();  // every lane reads scales, and one lane speaks for all
+        release(stage.index);
+      }
       promoter.add(atom, acc.sums[atom], products.sums[0]);
       acc.fence();
     }
