@@ -6,13 +6,22 @@ PYTEST_ARGS ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint format device
+TOOL ?= memcheck
+KERNELS := ^(hopper_gemm|portable_gemm|setup_groups|count_slots|sort_slots|combine|quantize|route_tokens)$$
+
+.PHONY: demo test sanitize lint format device
 
 demo: device
 	$(BIN)/python examples/generate.py $(DEMO_ARGS)
 
 test: device
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Without torch's cache every tensor is an allocation of its own, so that memcheck sees its bounds. API errors are left
+# out because cuda-python probes the driver for functions that it may not have.
+sanitize: device
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no \
+		--kernel-name 'regex=$(KERNELS)' $(BIN)/python tests/sanitize.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

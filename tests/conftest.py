@@ -4,6 +4,7 @@ import torch
 import moe_gemm
 from moe_gemm.backends.hopper import tiles
 from moe_gemm.ops import shortcut
+from support import distance_by_rows
 
 ON_GPU = pytest.mark.gpu
 
@@ -61,12 +62,7 @@ def hopper(gpu):
 @pytest.fixture
 def _large_tiles(monkeypatch):
     """Tests are too small to fill a GPU, and would all get the smallest tile. This lets their rows decide alone."""
-
-    def distance(tile, shape, *_):
-        size = 0 if tile.width == 64 else 2 if tile.cluster == 2 or tile.b_on_m else 1
-        return abs(size - sum(shape.rows > limit * shape.groups for limit in (4, 48)))
-
-    monkeypatch.setattr(tiles, "cycles", distance)
+    monkeypatch.setattr(tiles, "cycles", distance_by_rows)
     monkeypatch.setattr(tiles, "for_gemm", tiles.for_gemm.__wrapped__)
     monkeypatch.setattr(tiles, "_for_shapes", tiles._for_shapes.__wrapped__)
     monkeypatch.setattr(shortcut, "known", {})

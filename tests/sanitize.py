@@ -1,0 +1,78 @@
+"""Runs every kernel and policy once on small shapes, for compute-sanitizer. `make sanitize` has the command."""
+
+import sys
+import warnings
+
+import torch
+
+import moe_gemm
+import support
+from moe_gemm.backends.hopper import tiles
+from moe_gemm.ops.router import RoutingRule, route
+
+support.poison_allocator = lambda device: None  # with exact allocations there is nothing to leave dirty
+tiles.cycles = support.distance_by_rows
+
+import test_experts  # noqa: E402
+import test_fp8  # noqa: E402
+import test_gemm  # noqa: E402
+import test_gradients  # noqa: E402
+import test_setup  # noqa: E402
+import test_wgrad  # noqa: E402
+
+GPU = torch.device("cuda", 0)
+
+
+def gemm():
+    for sizes in test_gemm.SIZES.values():
+        test_gemm.test_matches_float64(GPU, sizes, torch.bfloat16, torch.clone)
+    test_gemm.test_dgrad(GPU, test_gemm.SIZES["wide"])
+    test_gemm.test_layouts_of_groups(GPU)
+    test_gemm.test_rows_in_no_group(GPU, [3, 5])
+    for case in test_setup.BAD:
+        test_setup.test_bad_sizes_are_clamped_and_reported(GPU, *case)
+
+
+def wgrad():
+    test_wgrad.test_float32_out_and_accumulate(GPU, torch.clone)
+    test_wgrad.test_rows_outside_a_group_never_reach_its_sum(GPU)
+    test_wgrad.test_all_groups_empty(GPU, 16)
+
+
+def portable():
+    with moe_gemm.use_backend("portable"):
+        test_gemm.test_layouts_of_groups(GPU)
+        test_gemm.test_awkward_layouts(GPU, test_gemm.AWKWARD["odd K"])
+        test_gemm.test_empty_axes(GPU, 6, 64, 0)
+        wgrad()
+
+
+def layer():
+    for form, tokens in (("swiglu", 2), ("swiglu", 700), ("gpt-oss", 700)):
+        test_experts.test_every_form_matches_float64(GPU, form, tokens)
+    route(support.randn(9, 64, device=GPU), RoutingRule(64, 4, num_groups=4, top_groups=2))
+
+
+def backward():
+    for form in ("swiglu", "pair"):
+        test_gradients.test_layer_in_every_form(GPU, form)
+
+
+def fp8_gemm():
+    for recipe, fast in (("row", False), ("row", True), ("block", False)):
+        for sizes in ("decode", "small", "long"):
+            test_fp8.test_gemm(GPU, test_fp8.SIZES[sizes], recipe, fast)
+
+
+def fp8_layer():
+    for case in (("row", "swiglu", 500), ("block", "swiglu", 2), ("block", "swiglu", 500), ("block", "pair", 1100)):
+        test_fp8.test_layer(GPU, *case)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for part in (gemm, wgrad, portable, layer, backward, fp8_gemm, fp8_layer):
+        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            part()
+            torch.cuda.synchronize()
+            print(part.__name__, "ok", flush=True)
