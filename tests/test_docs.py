@@ -34,7 +34,7 @@ def test_snippets_run(page, kind):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"(?<!!)\[[^]]*]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+    for path, anchor in re.findall(r"\[[^]]*]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.is_file()
         assert not anchor or anchor in anchors(target)
