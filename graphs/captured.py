@@ -62,6 +62,7 @@ class Captured:
         with recording_stream(self.device):
             for size in sizes:
                 self._warm_up(examples, min(tokens, size), size, snapshot)
+            self._watch.note_modes()
             if self.device.type == "cuda":
                 self._graphs = record({size: functools.partial(self._run, size) for size in sizes}, pool)
                 self.pool = self._graphs[sizes[0]][0].pool()
@@ -155,7 +156,7 @@ def capture(
     if not callable(module_or_fn):
         raise TypeError(f"module_or_fn is a {type(module_or_fn).__name__}; it must be a module or a function")
     if max_tokens is not None:
-        if not isinstance(max_tokens, int):
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, int):
             raise TypeError(f"max_tokens is {max_tokens!r}; it must be an int or None")
         if max_tokens < 1:
             raise ValueError(f"max_tokens is {max_tokens}; it must be at least 1")

@@ -51,6 +51,7 @@ class Results:
 
 
 def _hides_tensors(leaf: object) -> bool:
-    return dataclasses.is_dataclass(leaf) and any(
-        isinstance(getattr(leaf, field.name, None), torch.Tensor) for field in dataclasses.fields(leaf)
-    )
+    if not dataclasses.is_dataclass(leaf):
+        return False
+    inside = pytree.tree_leaves([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+    return any(isinstance(value, torch.Tensor) or _hides_tensors(value) for value in inside)

@@ -11,8 +11,12 @@ from torch.utils import _pytree as pytree
 _STARTS_AT_ZERO = (optim.Adam, optim.AdamW, optim.Adamax, optim.RAdam, optim.RMSprop, optim.Adadelta, optim.SGD)
 
 
+def _tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def _state_tensors(optimizer: optim.Optimizer) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(list(optimizer.state.values())) if isinstance(leaf, torch.Tensor)]
+    return _tensors_in(list(optimizer.state.values()))
 
 
 def _tensors_of(item: object) -> Iterator[torch.Tensor]:
@@ -22,10 +26,17 @@ def _tensors_of(item: object) -> Iterator[torch.Tensor]:
         yield from item.parameters()
         yield from item.buffers()
     elif isinstance(item, optim.Optimizer):
-        yield from (parameter for group in item.param_groups for parameter in group["params"])
+        yield from _tensors_in(item.param_groups)  # the parameters, and a learning rate that is a tensor
         yield from _state_tensors(item)
     else:
         raise TypeError(f"restore holds a {type(item).__name__}; it takes tensors, modules and optimisers")
+
+
+def _all_tensors(items: list[Any]) -> list[torch.Tensor]:
+    """Each once. A `main_grad` counts as a tensor of its own: backward adds to it, but autograd does not know it."""
+    tensors = [tensor for item in items for tensor in _tensors_of(item)]
+    tensors += _tensors_in([getattr(tensor, "main_grad", None) for tensor in tensors])
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def restore_items(restore: Any) -> list[Any]:
@@ -45,13 +56,13 @@ class Snapshot:
     def __init__(self, items: list[Any]) -> None:
         self._items = items
         self._optimizers = [item for item in items if isinstance(item, optim.Optimizer)]
-        self.tensors = list({id(tensor): tensor for item in items for tensor in _tensors_of(item)}.values())
+        self.tensors = _all_tensors(items)
         self._values = [tensor.detach().clone() for tensor in self.tensors]
         self._grads = [t.grad.clone() if t.is_leaf and t.grad is not None else None for t in self.tensors]
 
     def memory(self) -> list[torch.Tensor]:
         """Aliases of the items' present tensors and gradients, which keep that memory allocated."""
-        tensors = [tensor for item in self._items for tensor in _tensors_of(item)]
+        tensors = _all_tensors(self._items)
         return [t.detach() for t in tensors] + [t.grad.detach() for t in tensors if t.is_leaf and t.grad is not None]
 
     @torch.no_grad()
@@ -83,7 +94,8 @@ class ModuleWatch:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._modes = [(module, module.training) for module in modules]
+        self._roots = modules
+        self._modes: list[tuple[nn.Module, bool, str]] = []
         # The dictionaries are read directly: walking a model with named_parameters() takes longer than a replay.
         self._slots: list[tuple[dict[str, Any], str, object, str]] = []
         self._addresses: list[tuple[torch.Tensor, int, str]] = []
@@ -104,6 +116,14 @@ class ModuleWatch:
             # Holding the old memory keeps a replacement from landing on the same address unnoticed.
             self._memory.append(value.detach())
 
+    def note_modes(self) -> None:
+        """Call it after warm-up, since the function may itself switch a part to training or evaluation."""
+        self._modes = [
+            (module, module.training, f"{prefix}.training" if prefix else "training")
+            for root in self._roots
+            for prefix, module in root.named_modules()
+        ]
+
     def replaced(self) -> str | None:
         """The name of a parameter, buffer or submodule that is no longer the one first seen."""
         for table, key, value, name in self._slots:
@@ -120,9 +140,9 @@ class ModuleWatch:
                 f"the module's {name} was replaced after capture, and the graph still reads the old one; "
                 "update it in place (copy_, or load_state_dict without assign=True), or capture again"
             )
-        for module, training in self._modes:
+        for module, training, flag in self._modes:
             if module.training != training:
                 raise ValueError(
-                    f"the module's training flag is {module.training} but was {training} at capture; "
+                    f"the module's {flag} flag is {module.training} but was {training} at capture; "
                     "switch it back, or capture again"
                 )

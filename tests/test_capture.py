@@ -15,12 +15,6 @@ from support import assert_rows_close, experts_float64, no_sync, poison_allocato
 EXPERTS, HIDDEN, WIDTH, TOP_K = 8, 128, 64, 2
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request):
-    """For functions that use no back end."""
-    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
-
-
 def make_layer(device, dtype=torch.bfloat16):
     return MoELayer(Router(EXPERTS, HIDDEN, TOP_K), MoEExperts(EXPERTS, HIDDEN, WIDTH)).to(device, dtype)
 
@@ -64,12 +58,12 @@ def test_layer_replays_bit_for_bit_and_follows_its_weights(device):
         layer.load_state_dict(make_layer(device).state_dict())
 
 
-def test_pytrees(where):
+def test_pytrees(place):
     def function(batch, factor):
         return {"sum": batch["a"] + batch["b"][0] * factor, "rest": [batch["b"][1], batch["a"]]}
 
-    replay = capture(function, {"a": torch.zeros(3, device=where), "b": (torch.zeros(3, device=where), "tag")}, 2)
-    a, b = torch.randn(2, 3).to(where)
+    replay = capture(function, {"a": torch.zeros(3, device=place), "b": (torch.zeros(3, device=place), "tag")}, 2)
+    a, b = torch.randn(2, 3).to(place)
     result = replay({"a": a, "b": (b, "tag")}, 2)
     replay({"a": b, "b": (a, "tag")}, 2)
     assert torch.equal(result["sum"], a + b * 2)
@@ -81,8 +75,8 @@ def test_pytrees(where):
         replay({"a": a, "b": (b, "other")}, 2)
 
 
-def test_changed_arguments_raise(where):
-    x = torch.ones(4, 2, device=where)
+def test_changed_arguments_raise(place):
+    x = torch.ones(4, 2, device=place)
     replay = capture(torch.mul, x, 2)
     for args, error, message in [
         ((x[:1], 2), ValueError, r"args\[0\] has shape \[1, 2\]; it must be \[4, 2\]"),
@@ -107,17 +101,28 @@ CHANGES = {
     "submodule": lambda model: setattr(model, "0", nn.Identity()),
     "new bias": lambda model: setattr(model[0], "bias", nn.Parameter(torch.zeros(4))),
     "eval": lambda model: model.eval(),
+    "eval of a part": lambda model: model[0].eval(),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_module_raises(where, change):
-    model, x = nn.Sequential(nn.Linear(4, 4, bias=False, device=where)), torch.ones(2, 4, device=where)
+def test_a_changed_module_raises(place, change):
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False, device=place)), torch.ones(2, 4, device=place)
     replays = [capture(model, x), capture(model.forward, x), capture(lambda x: model(x), x, restore=model)]
     CHANGES[change](model)
     for replay in replays:
         with pytest.raises(ValueError, match="capture again"):
             replay(x)
+
+
+def test_a_function_may_set_the_mode_that_it_needs():
+    model = nn.Sequential(nn.Dropout())
+
+    def predict(x):
+        model[0].eval()
+        return model(x)
+
+    assert capture(predict, torch.ones(8), restore=model)(torch.ones(8)).tolist() == [1] * 8
 
 
 def test_a_module_that_rebinds_its_buffer_is_refused():
@@ -143,32 +148,32 @@ def test_results_are_the_graphs_buffers_only_on_request(gpu):
     assert torch.equal(held, -2 * x)
 
 
-def test_restore_undoes_the_warm_up(where):
-    cache, position = torch.zeros(3, 2, device=where), torch.tensor([2]).to(where)
+def test_restore_undoes_the_warm_up(place):
+    cache, position = torch.zeros(3, 2, device=place), torch.tensor([2]).to(place)
 
     def append(x):
         cache.index_copy_(0, position, x)  # a second step from here would be out of range
         position.add_(1)
 
-    replay = capture(append, torch.ones(1, 2, device=where), restore={"cache": [cache], "position": position})
+    replay = capture(append, torch.ones(1, 2, device=place), restore={"cache": [cache], "position": position})
     assert (position.item(), cache.sum().item()) == (2, 0)
     position.zero_()
-    values = torch.randn(3, 1, 2).to(where)
+    values = torch.randn(3, 1, 2).to(place)
     assert [replay(x) for x in values] == [None] * 3
     assert torch.equal(cache, values[:, 0])
 
 
-def test_arguments_changed_in_place_reach_the_caller(where):
-    total = torch.zeros(2, device=where)
-    replay = capture(torch.Tensor.add_, total, torch.ones(2, device=where))
+def test_arguments_changed_in_place_reach_the_caller(place):
+    total = torch.zeros(2, device=place)
+    replay = capture(torch.Tensor.add_, total, torch.ones(2, device=place))
     assert total.tolist() == [0, 0]
     for _ in range(3):
-        replay(total, torch.ones(2, device=where))
+        replay(total, torch.ones(2, device=place))
     assert total.tolist() == [3, 3]
 
 
-def test_no_arguments(where):
-    x = torch.ones(2, device=where)
+def test_no_arguments(place):
+    x = torch.ones(2, device=place)
     replay = capture(lambda: x + 1)
     x.fill_(5)
     assert replay.device == x.device
@@ -176,28 +181,28 @@ def test_no_arguments(where):
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["around capture", "inside the function"])
-def test_autocast_follows_weight_updates(where, inside):
-    linear, x = nn.Linear(8, 8, device=where), torch.randn(4, 8).to(where)
-    autocast = torch.autocast(where.type, torch.bfloat16, cache_enabled=True)
-    with torch.autocast(where.type, torch.bfloat16):
+def test_autocast_follows_weight_updates(place, inside):
+    linear, x = nn.Linear(8, 8, device=place), torch.randn(4, 8).to(place)
+    autocast = torch.autocast(place.type, torch.bfloat16, cache_enabled=True)
+    with torch.autocast(place.type, torch.bfloat16):
         linear(x)  # fills the weight cache
         replay = capture(autocast(linear) if inside else linear, x)
     with torch.no_grad():
         linear.weight.mul_(2)
     y = replay(x)
-    assert not torch.is_autocast_enabled(where.type)
+    assert not torch.is_autocast_enabled(place.type)
     assert torch.is_autocast_cache_enabled()
     torch.testing.assert_close(y, autocast(linear)(x).detach())
 
 
 @pytest.mark.parametrize("at_capture", [False, True])
-def test_inference_mode_on_either_side(where, at_capture):
+def test_inference_mode_on_either_side(place, at_capture):
     with torch.inference_mode(at_capture):
-        total = torch.zeros(2, device=where)
-        replay = capture(lambda x: total.add_(x), torch.ones(2, device=where), restore=[total])
+        total = torch.zeros(2, device=place)
+        replay = capture(lambda x: total.add_(x), torch.ones(2, device=place), restore=[total])
     with torch.inference_mode(not at_capture):
-        replay(torch.ones(2, device=where))
-        assert replay(torch.ones(2, device=where)).tolist() == [2, 2]
+        replay(torch.ones(2, device=place))
+        assert replay(torch.ones(2, device=place)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("kind", ["sgd", "adamw"])
@@ -232,8 +237,8 @@ def test_a_whole_training_step(device, kind):
     assert losses[-1] < losses[0]
 
 
-def test_gradients_accumulate_from_where_they_were(where):
-    linear, x = nn.Linear(2, 1, bias=False, device=where), torch.ones(1, 2, device=where)
+def test_gradients_accumulate_from_where_they_were(place):
+    linear, x = nn.Linear(2, 1, bias=False, device=place), torch.ones(1, 2, device=place)
 
     @torch.enable_grad()
     def accumulate(x):
@@ -244,6 +249,29 @@ def test_gradients_accumulate_from_where_they_were(where):
     for _ in range(3):
         assert torch.equal(replay(x), linear.weight)
     assert linear.weight.grad.tolist() == [[3, 3]]
+
+
+def test_restore_covers_main_grads(device):
+    experts = MoEExperts(EXPERTS, HIDDEN, WIDTH, accumulate_main_grad=True, device=device, dtype=torch.bfloat16)
+    for weight in experts.parameters():
+        weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+
+    @torch.enable_grad()
+    def accumulate(*tokens):
+        experts(*tokens).sum().backward()
+
+    tokens = (rows(device, 24), *routing("balanced", 24, device))
+    replay = capture(accumulate, *tokens, restore=experts)
+    assert all((weight.main_grad == 1).all() for weight in experts.parameters())
+    replay(*tokens)
+    assert all((weight.main_grad != 1).any() for weight in experts.parameters())
+
+
+def test_restore_covers_a_learning_rate_that_the_step_changes():
+    rate = torch.tensor(1.0)
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=rate)
+    replay = capture(lambda: optimizer.param_groups[0]["lr"].mul_(0.5), restore=optimizer)
+    assert replay().item() == 0.5
 
 
 def test_optimizer_state_that_cannot_be_restored_is_refused():
@@ -294,29 +322,30 @@ def test_padding_reaches_no_expert(device, whole_layer):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_padding_is_fresh_on_every_call(where, in_place):
+def test_padding_is_fresh_on_every_call(place, in_place):
     def function(x, shift):
         total = x.sum(0)  # sees the padding
         return total + (x.add_(shift) if in_place else x + shift)
 
-    shift = torch.ones((), device=where)
-    replay = capture(function, torch.ones(0, 2, device=where), shift, max_tokens=16)
+    shift = torch.ones((), device=place)
+    replay = capture(function, torch.ones(0, 2, device=place), shift, max_tokens=16)
     for tokens in (16, 5, 5, 2, 7):
-        replay(torch.full((tokens + tokens % 2, 2), torch.nan, device=where), shift)
-        x = torch.ones(tokens, 2, device=where)
+        replay(torch.full((tokens + tokens % 2, 2), torch.nan, device=place), shift)
+        x = torch.ones(tokens, 2, device=place)
         assert replay(x, shift).tolist() == [[tokens + 2.0] * 2] * tokens
         assert (x == 1 + in_place).all()
 
 
 @dataclasses.dataclass
 class Box:
-    value: torch.Tensor
+    value: object
 
 
 X = torch.ones(3, 2)
 MISTAKES = {
     "module_or_fn is a Tensor": lambda: capture(X),
     "max_tokens is 0": lambda: capture(torch.neg, X, max_tokens=0),
+    "max_tokens is True": lambda: capture(torch.neg, X[:1], max_tokens=True),
     "3 tokens but max_tokens is 2": lambda: capture(torch.neg, X, max_tokens=2),
     "axis of tokens": lambda: capture(torch.neg, X[0, 0], max_tokens=2),
     "axis 0 of every result": lambda: capture(torch.sum, X, max_tokens=4),
@@ -326,6 +355,7 @@ MISTAKES = {
     "on one device": lambda: capture(torch.add, X, X.to("meta")),
     "result is on meta": lambda: capture(lambda x: x.to("meta"), X),
     "result is a Box": lambda: capture(Box, X),
+    r"result\[0\] is a Box": lambda: capture(lambda x: [Box({"layers": [Box(x)]})], X),
     "device is unknown": lambda: capture(lambda: None),
     "not initialised": lambda: capture(nn.LazyLinear(2), X),
 }
@@ -337,21 +367,21 @@ def test_mistakes_are_named(message):
         MISTAKES[message]()
 
 
-def test_threads_take_turns(where):
-    replay = capture(lambda x: (x * 2).cumsum(0), torch.zeros(64, device=where))
+def test_threads_take_turns(place):
+    replay = capture(lambda x: (x * 2).cumsum(0), torch.zeros(64, device=place))
 
     def work(value):
-        with torch.cuda.stream(torch.cuda.Stream(where)) if where.type == "cuda" else torch.no_grad():
-            x = torch.full((64,), value, device=where)
+        with torch.cuda.stream(torch.cuda.Stream(place)) if place.type == "cuda" else torch.no_grad():
+            x = torch.full((64,), value, device=place)
             return torch.stack([replay(x)[-1] for _ in range(50)]).tolist()
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, [1.0, 2.0, 3.0, 4.0])) == [[128.0 * value] * 50 for value in (1, 2, 3, 4)]
 
 
-def test_dropping_a_capture_frees_it_at_once(where):
+def test_dropping_a_capture_frees_it_at_once(place):
     # A cycle would leave the graph to the collector, which may run in the middle of someone else's capture.
-    reference = weakref.ref(capture(torch.neg, torch.ones(2, device=where), max_tokens=4))
+    reference = weakref.ref(capture(torch.neg, torch.ones(2, device=place), max_tokens=4))
     assert reference() is None
 
 
