@@ -127,6 +127,13 @@ def test_casts_leave_the_selection_bias_alone(device):
     torch.testing.assert_close(router.selection_bias.cpu(), bias, rtol=0, atol=0)
 
 
+def test_a_16_bit_selection_bias_is_widened_when_it_is_assigned():
+    saved = {"weight": random(EXPERTS, HIDDEN), "selection_bias": random(EXPERTS)}
+    router = Router(EXPERTS, HIDDEN, TOP_K, selection_bias=True, device="meta")
+    router.load_state_dict(saved, assign=True)
+    torch.testing.assert_close(router.selection_bias, saved["selection_bias"].float(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("leading", [(7,), (2, 5), (), (0,), (3, 0)], ids=str)
 @torch.no_grad()
 def test_layer_is_routed_experts_plus_shared_expert(device, leading):
@@ -207,6 +214,9 @@ MISTAKES = {
     "router.num_experts is 5": lambda: MoELayer(Router(5, 8, 2), MoEExperts(4, 8, 3)),
     "router is a MoEExperts": lambda: MoELayer(MoEExperts(4, 8, 3), Router(4, 8, 2)),
     r"x has shape \[3, 7\]": lambda: make_layer()(torch.zeros(3, 7)),
+    "hidden_size is 8.0": lambda: Router(4, 8.0, 2),
+    "x is a list": lambda: make_layer()([0.0] * HIDDEN),
+    "token_mask is a list": lambda: make_layer()(inputs()[0], token_mask=[True] * 11),
     "x is torch.float32": lambda: make_layer()(torch.zeros(3, HIDDEN)),
     r"token_mask has shape \[2\]": lambda: make_layer()(inputs()[0], token_mask=torch.ones(2, dtype=torch.bool)),
     "shared_expert returned": lambda: MoELayer(Router(4, 8, 2), MoEExperts(4, 8, 3), nn.Linear(8, 1))(W_IN),

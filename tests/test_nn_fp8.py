@@ -138,6 +138,15 @@ def test_per_tensor_scales_load_as_row_scales(pair):
     assert_rows_close(target(*inputs), source(*inputs))
 
 
+def test_a_saved_pair_of_scales_is_refused_by_a_module_with_one_per_tensor():
+    source = MoEExperts.from_weights(**sample(pair=True)[0]).quantize("fp8_row")
+    with pytest.raises(RuntimeError, match="one scale per matrix; build it with quantization='fp8_row'"):
+        wrap(w_in_scale=torch.ones(())).load_state_dict(source.state_dict())
+    source.w_in_scale.gate = source.w_in_scale.up = torch.ones(EXPERTS)
+    with pytest.raises(RuntimeError, match="one scale per matrix"):
+        wrap(w_in_scale=torch.ones(EXPERTS)).load_state_dict(source.state_dict())
+
+
 def test_a_saved_pair_loads_into_interleaved_rows_unless_its_scales_are_grids():
     layer, inputs = sample(pair=True)
     row, block = (MoEExperts.from_weights(**layer).quantize(recipe) for recipe in BLOCKS)

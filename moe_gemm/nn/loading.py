@@ -61,6 +61,11 @@ def _fit_scales(experts: "MoEExperts", state: dict[str, Any], prefix: str, name:
                 f"{key} has shape {list(saved.shape)}, but the module is {experts.quantization}; "
                 f"build it with quantization={quantization_of(saved)!r}"
             )
+        if held.ndim < 2 and isinstance(getattr(experts, f"{name}_scale"), torch.Tensor) and not key.endswith("_scale"):
+            raise RuntimeError(
+                f"{key} is half of a (gate, up) pair, but the module has one scale per matrix; "
+                "build it with quantization='fp8_row'"
+            )
         if held.ndim == 2 and saved.shape in ((), (experts.num_experts,)):
             count = rows if key.endswith("_scale") else rows // 2
             state[key] = saved.reshape(-1, 1).expand(experts.num_experts, count).contiguous()

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from moe_gemm.ops.checks import check_is_tensor
 from moe_gemm.ops.router import RoutingRule, route
 
 
@@ -57,6 +58,8 @@ class Router(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(hidden_size, SupportsIndex):
+            raise TypeError(f"hidden_size is {hidden_size!r}; it must be an int")
         if hidden_size < 1:
             raise ValueError(f"hidden_size is {hidden_size}; it must be positive")
         if top_groups is None and num_groups != 1:
@@ -98,12 +101,14 @@ class Router(nn.Module):
 
     def forward(self, x: torch.Tensor, *, token_mask: torch.Tensor | None = None) -> Routing:
         """Routes x [..., H]. Tokens that are False in `token_mask` [...] get id -1 and weight 0."""
+        check_is_tensor("x", x)
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self.hidden_size}]")
         if x.device != self.weight.device:
             raise ValueError(f"x is on {x.device} but the router is on {self.weight.device}; move one to the other")
         leading = x.shape[:-1]
         if token_mask is not None:
+            check_is_tensor("token_mask", token_mask)
             if token_mask.shape != leading:
                 raise ValueError(f"token_mask has shape {list(token_mask.shape)}; x needs {list(leading)}")
             token_mask = token_mask.reshape(-1)
@@ -137,6 +142,13 @@ class Router(nn.Module):
         if before is not None and self.selection_bias is not None and self.selection_bias.dtype != before.dtype:
             self.selection_bias = before.to(self.selection_bias.device)
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # With assign=True the buffer would take a 16-bit checkpoint's dtype.
+        saved = state_dict.get(key := f"{prefix}selection_bias")
+        if isinstance(saved, torch.Tensor) and self.selection_bias is not None:
+            state_dict[key] = saved.to(self.selection_bias.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         shown: dict[str, object] = {"num_experts": self.num_experts, "hidden_size": self.hidden_size}
