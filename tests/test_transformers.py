@@ -360,7 +360,11 @@ def test_an_option_from_a_later_release_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("llama4_text", {"intermediate_size_mlp": WIDTH, "head_dim": 32}), ("jetmoe", {"kv_channels": 16})],
+    [
+        ("llama4_text", {"intermediate_size_mlp": WIDTH, "head_dim": 32}),
+        ("jetmoe", {"kv_channels": 16}),
+        ("doge", {"is_moe": True, "num_experts": 16}),
+    ],
 )
 def test_experts_outside_the_registry_are_refused(kind, changes):
     message = "does not go through transformers' experts registry"
@@ -371,6 +375,11 @@ def test_experts_outside_the_registry_are_refused(kind, changes):
         with pytest.raises(ValueError, match=message):
             model.set_experts_implementation(choice)
     assert model.get_experts_implementation() == {"": "eager"}
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("doge", {"is_moe": False}), ("qwen3_moe", {"mlp_only_layers": [0]})])
+def test_a_dense_model_of_a_sparse_family_loads(kind, changes):
+    assert not experts_of(small_model(kind, "cpu", "moe_gemm", **changes))
 
 
 def test_experts_that_a_quantiser_takes_out_of_the_registry_are_refused():

@@ -154,6 +154,16 @@ def test_weights_that_the_quantiser_skipped_run_in_16_bits():
     assert_rows_close(experts(*inputs), experts_float64(*inputs, *real), 4)
 
 
+def test_weights_that_the_quantiser_skipped_can_be_quantised():
+    model = small_model("mixtral")
+    experts = model.model.layers[0].mlp.experts = empty_experts(48)
+    real = [w.bfloat16() for w in fill(experts)]
+    experts.gate_up_proj, experts.down_proj = map(nn.Parameter, real)
+    quantize_experts(model, "fp8_row")
+    inputs = routed_rows()
+    assert_rows_close(experts(*inputs), experts_float64(*inputs, *real), 3, FP8)
+
+
 def sharded():
     experts = empty_experts(192)
     experts.intermediate_dim = 768

@@ -50,6 +50,8 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
 
 def fp8_experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`experts_forward` for transformers' `FP8Experts`."""
+    if hasattr(experts, "quantized"):
+        return experts_forward(experts, hidden_states, top_k_index, top_k_weights)
     arguments = layer_of(experts)
     if fp8.was_left_unquantized(experts, arguments["w_in"], arguments["w_out"]):
         return experts_forward(experts, hidden_states, top_k_index, top_k_weights)

@@ -22,7 +22,8 @@ def _check_reachable(model: nn.Module) -> None:
         return
     # A model without experts passes: a vision tower inherits the name from the model that holds it.
     for path, module in model.named_modules():
-        if path.rpartition(".")[2] == "experts" or type(module).__name__.endswith("Experts"):
+        # Doge keeps its experts in embedding tables, so only the name of the block shows them.
+        if path.rpartition(".")[2] == "experts" or type(module).__name__.endswith(("Experts", "MoE")):
             raise ValueError(
                 f"{type(model).__name__} cannot use experts_implementation={NAME!r}: its {path} is a "
                 f"{type(module).__name__}, which does not go through transformers' experts registry. Leave the option "
