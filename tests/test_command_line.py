@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_gemm import MoEExperts, use_backend
+from moe_gemm import MoEExperts, quantize_fp8, use_backend
 from moe_gemm.__main__ import main
 from moe_gemm.backends import plan
 from moe_gemm.cli import precompile
@@ -38,10 +38,6 @@ def values(variants, macro):
     return {dict(macros)[macro] for source, macros, _ in variants if source == "hopper.cu"}
 
 
-def without_router(variants):
-    return {variant for variant in variants if variant[0] != "router.cu"}
-
-
 def write_config(folder, model_type, **changes):
     pytest.importorskip("transformers")
     (folder / "config.json").write_text(json.dumps(CONFIG | {"model_type": model_type} | changes))
@@ -61,6 +57,22 @@ def test_every_token_count_is_served_by_a_small_set_that_precompile_finds(quanti
     assert launched <= needed(SIZES + f" --quantization {quantization}" * bool(quantization))
 
 
+@pytest.mark.parametrize(("quantization", "block"), [("fp8_row", None), ("fp8_block", (1, 128))])
+def test_tokens_that_arrive_quantised_are_served(quantization, block):
+    """As `ExpertParallel` passes them."""
+    experts = MoEExperts(32, 1024, 512, quantization=quantization, device="meta")
+
+    def call(x, ids, weights):
+        values, scale = quantize_fp8(x, block=block)
+        return experts(values, ids, weights, x_scale=scale, out=torch.empty_like(x))
+
+    with dry_run((9, 0), 132) as device:
+        Workload(call, 1024, 8, torch.float16, True).sweep(4, training=False)
+    launched = {(kernel.source, kernel.macros, "sm_90a") for kernel in device.launched}
+    assert launched
+    assert launched <= needed(f"{SIZES} --max-tokens 4 --dtype float16 --quantization {quantization}")
+
+
 def test_training_adds_the_backward_kernels():
     inference, training = (needed(f"{SIZES} --max-tokens 8 {extra}") for extra in ("", "--training --main-grad --pair"))
     assert inference < training
@@ -77,6 +89,7 @@ def test_training_adds_the_backward_kernels():
         ("--grouped", "GATHERED", {"None"}),
         ("--quantization fp8_row", "PROMOTION", {"Plain"}),
         ("--quantization fp8_row --fast-accum", "PROMOTION", {"None"}),
+        ("--quantization fp8_row --transposed", "PROMOTION", {"Plain"}),
         ("--quantization fp8_block --pair", "PROMOTION", {"Scaled"}),
     ],
 )
@@ -106,8 +119,11 @@ def test_other_gpus_get_the_portable_kernels():
 )
 def test_a_configuration_needs_what_its_layer_does(tmp_path, model_type, changes, arguments, equivalent):
     write_config(tmp_path, model_type, **changes)
-    expected = without_router(needed(f"{SIZES} --max-tokens 4 {equivalent}"))
-    assert needed(f"{tmp_path} --max-tokens 4 {arguments}") == expected
+    found, by_sizes = needed(f"{tmp_path} --max-tokens 4 {arguments}"), needed(f"{SIZES} --max-tokens 4 {equivalent}")
+    assert found < by_sizes
+    # A transformers model has its own router, and never passes tokens that are already quantised.
+    unused = {"router.cu", "routing.cu", "quantize.cu"} if "fp8" in equivalent else {"router.cu"}
+    assert {source for source, _, _ in by_sizes - found} <= unused
 
 
 def test_mistakes_are_named(tmp_path, capsys):
@@ -118,6 +134,7 @@ def test_mistakes_are_named(tmp_path, capsys):
         f"{dense}": "no routed experts",
         f"{dense} --experts 4": "one or the other",
         f"{SIZES} --training --quantization fp8_row": "leave out --training",
+        f"{SIZES} --main-grad --quantization fp8_row": "leave out --main-grad",
         f"{SIZES} --max-tokens 1 --check": "run again without --check",
     }.items():
         assert main(["precompile", *arguments.split()]) == 1

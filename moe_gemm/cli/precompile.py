@@ -81,6 +81,8 @@ def _workloads(options: argparse.Namespace) -> list[workloads.Workload]:
     needed = _SIZES if options.grouped else (*_SIZES, "top_k")
     if missing := [_flag(name) for name in needed if getattr(options, name) is None]:
         raise ValueError(f"give the path of a config.json, or the layer's sizes; missing are {', '.join(missing)}")
+    if options.main_grad and options.quantization:
+        raise ValueError("FP8 experts are for inference and have no gradients; leave out --main-grad")
     dtype = dtype or torch.bfloat16
     experts = MoEExperts(
         options.experts,

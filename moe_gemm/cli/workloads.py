@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from moe_gemm.backends.fp8 import empty_quantized
+from moe_gemm.backends.fp8 import ROW_BLOCK, empty_quantized
 from moe_gemm.groups import MAX_EXTENT
 from moe_gemm.nn import MoEExperts, Router
 from moe_gemm.nn.quantization import block_of
 from moe_gemm.ops.experts import grouped_experts, moe_experts
+from moe_gemm.ops.fp8 import quantize_fp8
 
 Tensor = torch.Tensor
 _DENSE_TOKENS = 2**17  # far past the last change of tile
@@ -56,7 +57,7 @@ def layer_of(experts: MoEExperts, transposed: bool, pair: bool, main_grad: bool)
         name: tensor.detach() for name, tensor in (*experts.named_parameters(), *experts.named_buffers())
     }
     for name in ("w_in", "w_out"):
-        if transposed:
+        if transposed and experts.quantization is None:  # quantising makes a weight contiguous along K
             layer[name] = layer[name].mT.contiguous().mT
         if main_grad:
             layer[f"{name}_main_grad"] = torch.empty_like(layer[name], dtype=torch.float32)
@@ -72,6 +73,14 @@ def layer_of(experts: MoEExperts, transposed: bool, pair: bool, main_grad: bool)
     return layer | {name: getattr(experts, name) for name in ("activation", "interleaved", "fast_accum")}
 
 
+def _input_forms(x: Tensor, layer: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """x as keyword arguments. An FP8 layer also takes it quantised, as expert parallelism delivers it."""
+    yield {"x": x}
+    if "w_out_scale" in layer:
+        values, scale = quantize_fp8(x, block=ROW_BLOCK if layer["w_out_scale"].ndim == 3 else None)
+        yield {"x": values, "x_scale": scale, "out": torch.empty_like(x)}
+
+
 def routed(layer: dict[str, Any], top_k: int, dtype: torch.dtype) -> Workload:
     """`moe_experts` behind a `Router`, with or without `fp32_logits`."""
     count, hidden_size, _ = layer["w_out"].shape
@@ -83,7 +92,8 @@ def routed(layer: dict[str, Any], top_k: int, dtype: torch.dtype) -> Workload:
         if len(x) == 1:  # one kernel serves every count
             for router in routers:
                 router(x)
-        return moe_experts(x, ids, weights, **layer)
+        results = [moe_experts(topk_ids=ids, topk_weights=weights, **form, **layer) for form in _input_forms(x, layer)]
+        return results[0]
 
     return Workload(call, hidden_size, top_k, dtype, "w_out_scale" in layer)
 
@@ -93,6 +103,8 @@ def grouped(layer: dict[str, Any], dtype: torch.dtype) -> Workload:
     count, hidden_size, _ = layer["w_out"].shape
 
     def call(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return grouped_experts(x, m_sizes=ids.new_empty(count), row_weights=weights[:, 0], **layer)
+        routing: dict[str, Any] = {"m_sizes": ids.new_empty(count), "row_weights": weights[:, 0]}
+        results = [grouped_experts(**form, **routing, **layer) for form in _input_forms(x, layer)]
+        return results[0]
 
     return Workload(call, hidden_size, 1, dtype, "w_out_scale" in layer)
