@@ -8,14 +8,14 @@ from torch import nn
 
 from moe_gemm.activation import Activation
 from moe_gemm.nn import quantization as fp8
-from moe_gemm.nn.gate_up import GateUp, Held, as_argument, as_option, hold, parts_of
+from moe_gemm.nn.gate_up import GateUp, Held, as_argument, as_option, parts_of
 from moe_gemm.nn.loading import fit_state_dict
 from moe_gemm.nn.main_grad import with_main_grads
-from moe_gemm.nn.sharing import shared, shared_scales
+from moe_gemm.nn.sharing import share_weights
 from moe_gemm.nn.skipped_ids import skips_negative_ids
 from moe_gemm.ops.experts import moe_experts
+from moe_gemm.ops.experts_arguments import TensorOrPair
 
-Pair = tuple[torch.Tensor, torch.Tensor]
 ActivationLike = str | Activation | Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -99,14 +99,14 @@ class MoEExperts(nn.Module):
     @classmethod
     def from_weights(
         cls,
-        w_in: torch.Tensor | Pair,
+        w_in: TensorOrPair,
         w_out: torch.Tensor,
         *,
         activation: ActivationLike = "swiglu",
         gated: bool | None = None,
-        w_in_bias: torch.Tensor | Pair | None = None,
+        w_in_bias: TensorOrPair | None = None,
         w_out_bias: torch.Tensor | None = None,
-        w_in_scale: torch.Tensor | Pair | None = None,
+        w_in_scale: TensorOrPair | None = None,
         w_out_scale: torch.Tensor | None = None,
         fast_accum: bool = False,
         interleaved: bool = False,
@@ -125,7 +125,6 @@ class MoEExperts(nn.Module):
         if w_out.ndim != 3:
             raise ValueError(f"w_out has shape {list(w_out.shape)}; it must be [experts, hidden, intermediate]")
         experts, hidden, intermediate = w_out.shape
-        paired = isinstance(w_in, tuple | list)
         if gated is None and not isinstance(activation, str | Activation):
             gated = not (isinstance(w_in, torch.Tensor) and w_in.shape[1:2] == (intermediate,))
         module = cls(
@@ -141,23 +140,7 @@ class MoEExperts(nn.Module):
             accumulate_main_grad=accumulate_main_grad,
             device="meta",
         )
-        if paired and not module.gated:
-            raise ValueError("w_in is a (gate, up) pair, but the activation has no gate; pass one tensor")
-        if paired and interleaved:
-            raise ValueError("interleaved is True, but w_in is a (gate, up) pair; it applies only to one tensor")
-        if isinstance(w_in_bias, tuple | list) and not paired:
-            raise ValueError("w_in_bias is a (gate, up) pair, but w_in is one tensor; join the biases in w_in's order")
-
-        width = intermediate * (2 if module.gated else 1)
-        hold(module, "w_out", *shared("w_out", w_out, (experts, hidden, intermediate), w_out))
-        hold(module, "w_in", *shared("w_in", w_in, (experts, width, hidden), w_out))
-        for name, bias, size in (("w_in_bias", w_in_bias, width), ("w_out_bias", w_out_bias, hidden)):
-            if bias is not None:
-                hold(module, name, *shared(name, bias, (experts, size), w_out))
-        if fp8.is_fp8(w_out.dtype) or w_in_scale is not None or w_out_scale is not None:
-            hold(module, "w_out_scale", *shared_scales("w_out", w_out_scale, (w_out,), False, None))
-            halves, by_block = module.gated and not interleaved, module.quantization == "fp8_block"
-            hold(module, "w_in_scale", *shared_scales("w_in", w_in_scale, parts_of(module.w_in), halves, by_block))
+        share_weights(module, w_in, w_out, w_in_bias, w_out_bias, w_in_scale, w_out_scale)
         return module
 
     @property
@@ -173,15 +156,7 @@ class MoEExperts(nn.Module):
                 f"quantization is {quantization!r}, but the module is already {self.quantization!r}; "
                 "rounding twice loses accuracy, so start again from the 16-bit weights"
             )
-        # The smaller weight goes first, and the memory that it gives up holds most of the other's result.
-        for name in ("w_out", "w_in"):
-            if getattr(self, f"{name}_scale") is None:
-                values, scales = zip(*(fp8.convert(w, block) for w in parts_of(getattr(self, name))), strict=True)
-                hold(self, name, *values)
-                hold(self, f"{name}_scale", *scales)
-        for name in ("w_in_bias", "w_out_bias"):
-            if any(bias.requires_grad for bias in parts_of(getattr(self, name))):
-                hold(self, name, *map(fp8.frozen, parts_of(getattr(self, name))))
+        fp8.convert_module(self, block)
         return self
 
     def reset_parameters(self) -> None:

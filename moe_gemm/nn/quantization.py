@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from moe_gemm.backends.fp8 import FP8, WEIGHT_BLOCK, Block, empty_quantized
+from moe_gemm.nn.gate_up import hold, parts_of
 from moe_gemm.ops.fp8 import quantize_fp8
 
 Tensor = torch.Tensor
@@ -42,7 +43,20 @@ def allocate(
     return frozen(values), scale
 
 
-def convert(weight: Tensor, block: Block) -> tuple[nn.Parameter, Tensor]:
+def convert_module(experts: nn.Module, block: Block) -> None:
+    """Replaces those weights of a `MoEExperts` that have no scales yet, and freezes its biases."""
+    # The smaller weight goes first, and the memory that it gives up holds most of the other's result.
+    for name in ("w_out", "w_in"):
+        if getattr(experts, f"{name}_scale") is None:
+            values, scales = zip(*(_convert(w, block) for w in parts_of(getattr(experts, name))), strict=True)
+            hold(experts, name, *values)
+            hold(experts, f"{name}_scale", *scales)
+    for name in ("w_in_bias", "w_out_bias"):
+        if any(bias.requires_grad for bias in parts_of(getattr(experts, name))):
+            hold(experts, name, *map(frozen, parts_of(getattr(experts, name))))
+
+
+def _convert(weight: Tensor, block: Block) -> tuple[nn.Parameter, Tensor]:
     """Quantises a few experts at a time, so that a transposed weight is never copied whole."""
     values, scale = allocate(weight.shape, block, weight.device)
     for chunk in _chunks(weight):
