@@ -1,6 +1,8 @@
 """Suites that time the FP8 GEMM and the FP8 layer."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,25 +12,40 @@ from benchmarks.cases import Case
 from benchmarks.workloads import Model, Selection
 from moe_gemm.backends.fp8 import ROW_BLOCK, WEIGHT_BLOCK, dequantize
 
+
+class _Recipe(NamedTuple):
+    """How one GEMM suite races."""
+
+    suite: str
+    peer: str
+    fast_accum: bool
+    tolerance: float
+
+
 # Both sides keep their sums in the tensor cores' narrow accumulators, whose error depends on the order.
-_FAST_ACCUM_TOLERANCE = 3e-2
+_BY_ROW = _Recipe("fp8-row", "torch", fast_accum=True, tolerance=3e-2)
 # The peer multiplies the same values, dequantised and rounded to BF16.
-_DEQUANTIZED_TOLERANCE = 1e-2
+_BY_BLOCK = _Recipe("fp8-block", "torch BF16", fast_accum=False, tolerance=1e-2)
 # The weights are the same, but only our side rounds its input and its activations to e4m3. That moves a row by 5%,
 # and the worst rows of a narrow layer by 9%.
 _LAYER_TOLERANCE = 0.15
 
 _Quantized = tuple[torch.Tensor, torch.Tensor]
 """Values and their scales."""
+_Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+"""x, w and their scales, in `grouped_gemm_fp8`'s order."""
 
 
 def row(selection: Selection) -> Iterator[Case]:
     """grouped_gemm_fp8 with row-wise scales beside torch's _scaled_grouped_mm, both with fast accumulation"""
     for model in selection.models:
         for projection, (n, k) in model.projections.items():
-            w = moe_gemm.quantize_fp8(workloads.random_weights(model.experts, n, k, selection.device))
+            w, w_scale = moe_gemm.quantize_fp8(workloads.random_weights(model.experts, n, k, selection.device))
             for tokens in selection.tokens or workloads.TOKENS:
-                yield _row_case(model, projection, tokens, w, selection.libraries)
+                x, x_scale = moe_gemm.quantize_fp8(workloads.random_rows(tokens * model.top_k, k, w.device))
+                operands = (x, w, x_scale, w_scale)
+                peer = functools.partial(peers.torch_gemm_fp8, *operands)
+                yield _gemm_case(_BY_ROW, model, projection, tokens, operands, peer, selection.libraries)
 
 
 def block(selection: Selection) -> Iterator[Case]:
@@ -37,9 +54,14 @@ def block(selection: Selection) -> Iterator[Case]:
         if not model.has_whole_blocks:
             continue
         for projection, (n, k) in model.projections.items():
-            w, w_bf16 = _in_blocks(workloads.random_weights(model.experts, n, k, selection.device), WEIGHT_BLOCK)
+            (w, w_scale), w_bf16 = _in_blocks(
+                workloads.random_weights(model.experts, n, k, selection.device), WEIGHT_BLOCK
+            )
             for tokens in selection.tokens or workloads.TOKENS:
-                yield _block_case(model, projection, tokens, w, w_bf16, selection.libraries)
+                (x, x_scale), x_bf16 = _in_blocks(workloads.random_rows(tokens * model.top_k, k, w.device), ROW_BLOCK)
+                operands = (x, w, x_scale, w_scale)
+                peer = functools.partial(peers.torch_gemm, x_bf16, w_bf16)
+                yield _gemm_case(_BY_BLOCK, model, projection, tokens, operands, peer, selection.libraries)
 
 
 def layer(selection: Selection) -> Iterator[Case]:
@@ -58,37 +80,26 @@ def _in_blocks(tensor: torch.Tensor, shape: tuple[int, int]) -> tuple[_Quantized
     return (values, scale), dequantize(values, scale, shape, torch.bfloat16)
 
 
-def _row_case(model: Model, projection: str, tokens: int, weights: _Quantized, rivals: Sequence[str]) -> Case:
-    w, w_scale = weights
-    x, x_scale = moe_gemm.quantize_fp8(workloads.random_rows(tokens * model.top_k, w.shape[2], w.device))
-    sizes = workloads.routed_sizes(model, tokens, w.device)
-    ends = [peers.group_ends(m_sizes) for m_sizes in sizes]
-    return Case(
-        f"{model.name} {projection}",
-        tokens,
-        count=len(sizes),
-        ours=lambda i: moe_gemm.grouped_gemm_fp8(x, w, x_scale, w_scale, sizes[i], fast_accum=True),
-        peers={"torch": lambda i: peers.torch_gemm_fp8(x, w, x_scale, w_scale, ends[i])},
-        tolerance=_FAST_ACCUM_TOLERANCE,
-        rivals=libraries.rivals(rivals, "fp8-row", tokens, (x, w, x_scale, w_scale), sizes),
-    )
-
-
-def _block_case(
-    model: Model, projection: str, tokens: int, weights: _Quantized, w_bf16: torch.Tensor, rivals: Sequence[str]
+def _gemm_case(
+    recipe: _Recipe,
+    model: Model,
+    projection: str,
+    tokens: int,
+    operands: _Operands,
+    peer: Callable[[torch.Tensor], torch.Tensor],
+    rivals: Sequence[str],
 ) -> Case:
-    w, w_scale = weights
-    (x, x_scale), x_bf16 = _in_blocks(workloads.random_rows(tokens * model.top_k, w.shape[2], w.device), ROW_BLOCK)
-    sizes = workloads.routed_sizes(model, tokens, w.device)
+    """`peer` takes the groups' cumulative ends."""
+    sizes = workloads.routed_sizes(model, tokens, operands[0].device)
     ends = [peers.group_ends(m_sizes) for m_sizes in sizes]
     return Case(
         f"{model.name} {projection}",
         tokens,
         count=len(sizes),
-        ours=lambda i: moe_gemm.grouped_gemm_fp8(x, w, x_scale, w_scale, sizes[i]),
-        peers={"torch BF16": lambda i: peers.torch_gemm(x_bf16, w_bf16, ends[i])},
-        tolerance=_DEQUANTIZED_TOLERANCE,
-        rivals=libraries.rivals(rivals, "fp8-block", tokens, (x, w, x_scale, w_scale), sizes),
+        ours=lambda i: moe_gemm.grouped_gemm_fp8(*operands, sizes[i], fast_accum=recipe.fast_accum),
+        peers={recipe.peer: lambda i: peer(ends[i])},
+        tolerance=recipe.tolerance,
+        rivals=libraries.rivals(rivals, recipe.suite, tokens, operands, sizes),
     )
 
 

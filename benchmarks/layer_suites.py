@@ -51,10 +51,10 @@ def _forward_case(model: Model, tokens: int, w_in: torch.Tensor, w_out: torch.Te
     def forward(experts: _Experts) -> Call:
         return lambda i: experts(x, routings[i], topk_weights, w_in, w_out)
 
-    rivals = {"grouped_mm": forward(_transformers("grouped_mm"))}
+    others = {"grouped_mm": forward(_transformers("grouped_mm"))}
     if tokens * model.top_k * (w_in[0].nbytes + w_out[0].nbytes) <= _MAX_GATHERED_BYTES:
-        rivals["batched_mm"] = forward(_transformers("batched_mm"))
-    return Case(model.name, tokens, len(routings), forward(moe_gemm.moe_experts), rivals, _TOLERANCE)
+        others["batched_mm"] = forward(_transformers("batched_mm"))
+    return Case(model.name, tokens, len(routings), forward(moe_gemm.moe_experts), others, _TOLERANCE)
 
 
 def _training_case(model: Model, tokens: int, w_in: torch.Tensor, w_out: torch.Tensor) -> Case:
@@ -87,8 +87,8 @@ def _training_case(model: Model, tokens: int, w_in: torch.Tensor, w_out: torch.T
             "4TkI MiB": 4 * tokens * model.top_k * model.intermediate / 2**20,
         }
 
-    ours, rivals = functools.partial(step, moe_gemm.moe_experts), {"grouped_mm": functools.partial(step, peer)}
-    return Case(model.name, tokens, len(routings), ours, rivals, _TOLERANCE, extras=memory)
+    ours, others = functools.partial(step, moe_gemm.moe_experts), {"grouped_mm": functools.partial(step, peer)}
+    return Case(model.name, tokens, len(routings), ours, others, _TOLERANCE, extras=memory)
 
 
 def _transformers(implementation: str) -> _Experts:
