@@ -7,6 +7,7 @@ import torch
 
 _library = torch.library.Library("moe_gemm", "FRAGMENT")
 
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 GROUPS_SCHEMA = "int form, Tensor values, Tensor? starts, SymInt capacity, SymInt? expected_rows"  # of Groups.flat()
 
 
@@ -24,7 +25,9 @@ def define(
     torch.library.register_fake(f"moe_gemm::{name}", fake, lib=_library)
     if backward is not None:
         torch.library.register_autograd(f"moe_gemm::{name}", backward, setup_context=save, lib=_library)
-    return getattr(torch.ops.moe_gemm, name).default
+    op = getattr(torch.ops.moe_gemm, name).default
+    IMPLEMENTATIONS[op] = run
+    return op
 
 
 def mark_written(*tensors: torch.Tensor | None) -> None:

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from moe_gemm.runtime import cache
 from moe_gemm.runtime.compiler import Macros
 from moe_gemm.runtime.device import Device, StandIn, checked
+from moe_gemm.runtime.recording import Launch, this_thread
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _SHARED_PERCENT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
@@ -67,6 +68,9 @@ class Kernel:
             if len(self._configs) >= 1024:
                 self._configs.clear()
             config = self._configs[key] = self._launch_config(device, key[1], blocks)
+        if (recording := this_thread.recording) is not None:
+            copy = type(params).from_buffer_copy(params)
+            recording.launches.append(Launch(device, function, self._launch_config(device, key[1], blocks), copy))
         arguments = ctypes.c_void_p(ctypes.addressof(params))
         with device:
             checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))

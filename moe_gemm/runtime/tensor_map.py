@@ -6,6 +6,7 @@ import functools
 from cuda.bindings import driver
 
 from moe_gemm.runtime.device import NO_INDEX, checked, get_device
+from moe_gemm.runtime.recording import MapOrigin, this_thread
 
 
 class TensorMap(ctypes.Structure):
@@ -19,15 +20,32 @@ _TYPES = {
 }
 
 
-@functools.lru_cache(maxsize=8192)
 def tensor_map(
-    device_index: int, base: int, item_bytes: int, sizes: tuple[int, ...], strides: tuple[int, ...], box_rows: int
+    device_index: int,
+    address: int,
+    item_bytes: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box_rows: int,
+    rows_before: int = 0,
 ) -> TensorMap:
     """Describes a tensor that is moved in swizzled boxes of `box_rows` rows of 128 bytes.
 
     `sizes` start at the contiguous dimension; `strides`, in elements, are those of the others. Elements out of
-    bounds load as zero and are not stored. A descriptor is plain data, so caching it keeps no memory alive.
+    bounds load as zero and are not stored. Coordinates count from `rows_before` rows before the tensor.
     """
+    base = address - rows_before * strides[0] * item_bytes
+    encoded = _encode(device_index, base, item_bytes, sizes, strides, box_rows)
+    if (recording := this_thread.recording) is not None:
+        recording.map_origins[bytes(encoded)] = MapOrigin(address, base)
+    return encoded
+
+
+@functools.lru_cache(maxsize=8192)
+def _encode(
+    device_index: int, base: int, item_bytes: int, sizes: tuple[int, ...], strides: tuple[int, ...], box_rows: int
+) -> TensorMap:
+    """A descriptor is plain data, so caching it keeps no memory alive."""
     if device_index == NO_INDEX:
         return TensorMap()
     box = (128 // item_bytes, box_rows, 1)[: len(sizes)]
