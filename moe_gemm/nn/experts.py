@@ -8,9 +8,9 @@ from torch import nn
 
 from moe_gemm.activation import Activation
 from moe_gemm.nn import quantization as fp8
-from moe_gemm.nn.gate_up import GateUp, Held, as_argument, as_option, parts_of
+from moe_gemm.nn.gate_up import GateUp, Held, as_argument, parts_of
 from moe_gemm.nn.loading import fit_state_dict
-from moe_gemm.nn.main_grad import with_main_grads
+from moe_gemm.nn.main_grad import with_main_grad, with_main_grads
 from moe_gemm.nn.sharing import share_weights
 from moe_gemm.nn.skipped_ids import skips_negative_ids
 from moe_gemm.ops.experts import moe_experts
@@ -184,22 +184,23 @@ class MoEExperts(nn.Module):
 
         `x_scale`, for an x that is already FP8, `out` and `expected_rows` are those of `moe_experts`.
         """
-        w_in, w_out = parts_of(self.w_in), parts_of(self.w_out)
-        w_in_main_grad = w_out_main_grad = parts_of(None)
+        w_in, w_in_main_grad = as_argument(self.w_in), None
+        w_out: torch.Tensor = self.w_out
+        w_out_main_grad = None
         if self.accumulate_main_grad:
             w_in, w_in_main_grad = with_main_grads("w_in", w_in)
-            w_out, w_out_main_grad = with_main_grads("w_out", w_out)
+            w_out, w_out_main_grad = with_main_grad("w_out", w_out)
         return moe_experts(
             x,
             topk_ids,
             topk_weights,
-            as_argument(w_in),
-            w_out[0],
+            w_in,
+            w_out,
             activation=self.activation,
             interleaved=self.interleaved,
-            w_in_bias=as_option(parts_of(self.w_in_bias)),
+            w_in_bias=as_argument(self.w_in_bias),
             w_out_bias=self.w_out_bias,
-            w_in_scale=as_option(parts_of(self.w_in_scale)),
+            w_in_scale=as_argument(self.w_in_scale),
             w_out_scale=self.w_out_scale,
             x_scale=x_scale,
             out=out,
@@ -207,8 +208,8 @@ class MoEExperts(nn.Module):
             fast_accum=self.fast_accum,
             weights_on_input=self.weights_on_input,
             num_sms=self.num_sms,
-            w_in_main_grad=as_option(w_in_main_grad),
-            w_out_main_grad=w_out_main_grad[0] if w_out_main_grad else None,
+            w_in_main_grad=w_in_main_grad,
+            w_out_main_grad=w_out_main_grad,
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -1,5 +1,7 @@
 """How a module holds a value that is either one tensor or a (gate, up) pair."""
 
+from typing import overload
+
 import torch
 from torch import nn
 
@@ -40,10 +42,10 @@ def parts_of(held: Held | None) -> tuple[torch.Tensor, ...]:
     return (held.gate, held.up) if isinstance(held, GateUp) else (held,)
 
 
-def as_argument(parts: tuple[torch.Tensor, ...]) -> TensorOrPair:
+@overload
+def as_argument(held: Held) -> TensorOrPair: ...
+@overload
+def as_argument(held: None) -> None: ...
+def as_argument(held: Held | None) -> TensorOrPair | None:
     """In the form that `moe_experts` takes."""
-    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
-
-
-def as_option(parts: tuple[torch.Tensor, ...]) -> TensorOrPair | None:
-    return as_argument(parts) if parts else None
+    return (held.gate, held.up) if isinstance(held, GateUp) else held

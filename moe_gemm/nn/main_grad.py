@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from moe_gemm.ops.experts_arguments import TensorOrPair
+
 Tensor = torch.Tensor
 
 
@@ -23,14 +25,25 @@ class _Placeholder(torch.autograd.Function):
         return zeros  # autograd fills in an absent gradient
 
 
-def with_main_grads(name: str, weights: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The tensors to pass for a weight or a pair, and their `.main_grad`s: none if no gradient is wanted."""
-    if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in weights):
-        return weights, ()
-    if not all(weight.requires_grad for weight in weights):
+def with_main_grad(name: str, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The tensor to pass for a weight, and its `.main_grad` if a gradient is wanted."""
+    if not (torch.is_grad_enabled() and weight.requires_grad):
+        return weight, None
+    main_grad = _main_grad(name, weight)
+    return _flagged(weight), main_grad
+
+
+def with_main_grads(name: str, weights: TensorOrPair) -> tuple[TensorOrPair, TensorOrPair | None]:
+    """The same for a weight that may be a (gate, up) pair."""
+    if not isinstance(weights, tuple):
+        return with_main_grad(name, weights)
+    gate, up = weights
+    if not torch.is_grad_enabled() or not (gate.requires_grad or up.requires_grad):
+        return weights, None
+    if gate.requires_grad != up.requires_grad:
         raise ValueError(f"only half of {name} requires a gradient; accumulate_main_grad needs both halves or neither")
-    main_grads = tuple(_main_grad(name, weight) for weight in weights)
-    return tuple(_flagged(weight) for weight in weights), main_grads
+    main_grads = _main_grad(name, gate), _main_grad(name, up)
+    return (_flagged(gate), _flagged(up)), main_grads
 
 
 def _main_grad(name: str, weight: Tensor) -> Tensor:
