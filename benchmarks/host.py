@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import moe_gemm
 from benchmarks import workloads
+from moe_gemm.backends.fp8 import ROW_BLOCK, WEIGHT_BLOCK
 
 _CALLS = 100  # few enough that the launch queue never fills and makes the host wait
 
@@ -29,12 +30,23 @@ def main() -> None:
     x, ends, w_t = workloads.random_rows(model.top_k, model.hidden, device), sizes.cumsum(0).int(), w_in.mT
     token = (x[:1], workloads.routed_ids(model, 1, device)[0], workloads.random_topk_weights(model, 1, device))
     out = moe_gemm.grouped_gemm(x, w_in, sizes)
+    x8, x_scale = moe_gemm.quantize_fp8(x, block=ROW_BLOCK)
+    (w_in8, w_in_scale), (w_out8, w_out_scale) = (moe_gemm.quantize_fp8(w, block=WEIGHT_BLOCK) for w in (w_in, w_out))
+    module = moe_gemm.MoEExperts.from_weights(w_in, w_out).requires_grad_(False)
     calls: dict[str, Callable[[], object]] = {
         "torch grouped_mm": lambda: functional.grouped_mm(x, w_t, offs=ends),
         "grouped_gemm": lambda: moe_gemm.grouped_gemm(x, w_in, sizes),
         "grouped_gemm(out=)": lambda: moe_gemm.grouped_gemm(x, w_in, sizes, out=out),
+        "grouped_gemm_dgrad": lambda: moe_gemm.grouped_gemm_dgrad(out, w_in, sizes),
+        "grouped_gemm_wgrad": lambda: moe_gemm.grouped_gemm_wgrad(out, x, sizes),
+        "grouped_gemm_fp8": lambda: moe_gemm.grouped_gemm_fp8(x8, w_in8, x_scale, w_in_scale, sizes),
         "grouped_mm": lambda: moe_gemm.grouped_mm(x, w_t, offs=ends),
+        "grouped_experts": lambda: moe_gemm.grouped_experts(x, w_in, w_out, sizes),
         "moe_experts": lambda: moe_gemm.moe_experts(*token, w_in, w_out),
+        "moe_experts in FP8": lambda: moe_gemm.moe_experts(
+            *token, w_in8, w_out8, w_in_scale=w_in_scale, w_out_scale=w_out_scale
+        ),
+        "MoEExperts": lambda: module(*token),
     }
     rounds = [[microseconds(call) for call in calls.values()] for _ in range(9)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -55,7 +55,7 @@ def measure(seed: int, pool: torch.Tensor) -> Sample:
 
     def call_with(tile: Tile) -> harness.Call:
         def call(i: int) -> torch.Tensor:
-            # A prepared call would keep the first tile.
+            # A warm call would keep the first tile.
             with mock.patch.object(tiles, "for_gemm", return_value=tile), mock.patch.object(shortcut, "known", {}):
                 return moe_gemm.grouped_gemm(x, weights[i], sizes[i % len(sizes)], out=out)
 

@@ -35,11 +35,14 @@ struct Config {
   static constexpr int kStages = STAGES;
   static constexpr int kStoreLines = STORE_LINES;  // of each staging buffer
 
+  static constexpr bool kActivates = !cute::is_void_v<Activation>;
   static constexpr int kDepth = kLineBytes / sizeof(Element);  // k per step
   static constexpr int kStoreBuffers = 2;
   static constexpr int kPanels = kConsumers * kAtoms;
   static constexpr int kTileCols = (kGate == Gate::Split ? kConsumers : kPanels) * kPanelRows;
   static constexpr int kCluster = kMulticast == Operand::None ? 1 : 2;
+  static constexpr bool kSwitchesMulticast = kMulticast == Operand::B && kRagged == Ragged::Rows;
+  static constexpr bool kHalvesLastWave = HALVES_LAST_WAVE;
   static constexpr int kThreads = 128 * (1 + kConsumers);
   // Three warpgroups start with 168 registers a thread, which a full tile's consumers exceed.
   static constexpr int kProducerRegisters = kGathered == Operand::None ? 40 : 56;
@@ -90,7 +93,7 @@ CUTLASS_DEVICE void consume(const GemmParams& p, Shared<C>& s, int consumer) {
   for (Work work; s.queue.template pop<true>(cursor, work);) {
     const typename C::template Epilogue<C> epilogue{p, work, consumer};
     Accumulators<C> acc;
-    loop.run(p, work, acc);
+    loop.run(work, acc);
     epilogue.finish(acc, store);
     // Unless ptxas sees the warp reconverge, it keeps the main loop's state out of uniform registers, and every MMA
     // waits for its descriptors to be copied there.

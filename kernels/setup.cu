@@ -2,6 +2,7 @@
 // its problem-size and argument arrays. Bad sizes are clamped into disjoint ranges and reported.
 #include "plan_writer.cuh"
 #include "portable_arguments.cuh"
+#include "scale_transpose.cuh"
 #include "weight_prefetch.cuh"
 
 namespace moe_gemm {
@@ -13,6 +14,7 @@ struct SetupParams {
   Plan plan;
   PortableRequest portable;
   WeightPrefetch prefetch;
+  ScaleTranspose transpose;  // by the blocks after the first
   ErrorRecord* errors;
   Form form;
   int rows, capacity;
@@ -92,6 +94,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) setup_groups(const
       if (p.values[g] > (p.form == Form::kOffsets && g ? p.values[g - 1] : 0)) p.prefetch.fetch(g);
     return;
   }
+  if (blockIdx.x > 0) return p.transpose.run(blockIdx.x - 1);
   GroupReader reader(p);
   PlanWriter writer(p.plan);
   RunningScan<Sum> covered;

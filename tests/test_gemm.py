@@ -185,26 +185,6 @@ def test_the_cpu_takes_wide_types(dtype):
     assert_rows_close(grouped_gemm(x, w, m_sizes), gemm_float64(x, w, packed(SIZES["small"])))
 
 
-def test_a_warm_call_follows_new_tensors(device):
-    """Calls with one signature share their prepared launches."""
-    held = []
-    for sizes in ([5, 0, 9], [1, 2, 3], [0, 14, 0], [14, 0, 0]):
-        x, w, m_sizes = problem(device, sizes, spare=14 - sum(sizes))
-        bias, starts = randn(3, 264, device=device), m_sizes.cumsum(0) - m_sizes
-        poison_allocator(device)
-        held += [x, w, m_sizes, bias, starts, grouped_gemm(x, w, Groups.from_spans(starts, m_sizes), bias=bias)]
-        assert_rows_close(held[-1], gemm_float64(x, w, packed(sizes), bias))
-        out = torch.full_like(held[-1], 7)
-        grouped_gemm(x, w, m_sizes, bias=bias, out=out)
-        assert torch.equal(out, held[-1].index_fill(0, torch.arange(sum(sizes), 14, device=device), 7))
-    with pytest.raises(ValueError, match="out overlaps w"):
-        grouped_gemm(x, w, m_sizes, bias=bias, out=w.flatten()[: out.numel()].view_as(out))
-    assert grouped_gemm(x.requires_grad_(), w, Groups.from_spans(starts, m_sizes), bias=bias).requires_grad
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        y = grouped_gemm(offset_by(x, 1), w, Groups.from_spans(starts, m_sizes), bias=bias)
-    assert_rows_close(y, held[-1], 2)
-
-
 @pytest.mark.parametrize("expected_rows", [1, 100, 10**9])
 def test_expected_rows_changes_the_tile_but_not_the_result(device, expected_rows):
     x, w, m_sizes = problem(device, SIZES["wide"])

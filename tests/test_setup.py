@@ -8,7 +8,7 @@ import torch
 
 import moe_gemm
 from moe_gemm import Groups, grouped_gemm
-from moe_gemm.backends.plan import plan_words, setup_launch
+from moe_gemm.backends.plan import plan_words, write_plan
 from moe_gemm.backends.portable import request_arrays
 from moe_gemm.backends.structs import Plan, PortableOperand
 from moe_gemm.runtime.device import device_of
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("_large_tiles")
 def read_plan(groups, rows, request=None):
     count = len(groups.values)
     memory = groups.values.new_full((plan_words(count),), -7, dtype=torch.int32)
-    setup_launch(device_of(memory), groups, rows, Plan(memory.data_ptr(), count, 256), request).run()
+    write_plan(device_of(memory), groups, rows, Plan(memory.data_ptr(), count, 256), request)
     header, problems = memory[-4 * count - 4 :].view(-1, 4).split([1, count])
     spans = [tuple(span) for span in memory[: 2 * count].view(-1, 2).tolist()]
     return spans, header[0].tolist(), problems[: header[0, 1]].tolist()

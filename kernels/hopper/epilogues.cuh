@@ -104,7 +104,7 @@ class Affine {
 
   CUTLASS_DEVICE void apply(Accumulators<C>& acc) const {
     dequantizer.apply(acc);
-    if constexpr (!cute::is_void_v<typename C::Activation>) apply_row_weights(p.input_scale, work, acc);
+    if constexpr (C::kActivates) apply_row_weights(p.input_scale, work, acc);
     if (p.bias.data)
       acc.for_each([&](float& sum, int atom, int i) { sum += float(C::Output::bitcast(bias[atom][i / 2 % 2])); });
   }

@@ -15,7 +15,7 @@ constexpr int kGatherThreads = 64, kGatherLines = kGatherThreads / 8;
 // One thread copies boxes by TMA. The blocks of a cluster take turns with the boxes of a multicast operand.
 template <class C, Operand Side>
 class TmaLoad {
-  static constexpr bool kIsA = Side == Operand::A, kMulticast = C::kMulticast == Side;
+  static constexpr bool kIsA = Side == Operand::A;
   static constexpr Major kMajor = kIsA ? C::kMajorA : C::kMajorB;
   static constexpr int kBoxRows = kIsA || kMajor == Major::MN ? kPanelRows : C::kBoxRows;
   static constexpr bool kSplitGate = kIsA && C::kGate == Gate::Split;
@@ -30,9 +30,9 @@ class TmaLoad {
 
   __device__ void prepare(int) const {}
 
-  __device__ void issue(char* stage, Barrier& full, int step) const {
+  __device__ void issue(char* stage, Barrier& full, int step, int scale_bytes) const {
     const int boxes = kIsA ? C::kPanels : div_up(work.rows, kBoxRows);
-    full.arrive_and_expect_tx(boxes * kBoxRows * kLineBytes);
+    full.arrive_and_expect_tx(boxes * kBoxRows * kLineBytes + scale_bytes);
     int part = 0, k = step * C::kDepth, outer = kIsA ? work.group : 0;
     if constexpr (C::kRagged == Ragged::Depth) {
       // The map's last two axes both step by one row. The outer one selects the group's first row, so earlier rows
@@ -46,13 +46,14 @@ class TmaLoad {
     auto* barrier = reinterpret_cast<uint64_t*>(&full);
     using Hint = cute::TMA::CacheHintSm90;
     const uint64_t hint = uint64_t(kIsA && p.evicts_a ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    const bool multicast = (C::kSwitchesMulticast ? work.multicast : C::kMulticast) == Side;
 #pragma unroll 1
-    for (int box = kMulticast ? cluster_rank<C>() : 0; box < boxes; box += kMulticast ? 2 : 1) {
+    for (int box = multicast ? cluster_rank<C>() : 0; box < boxes; box += multicast ? 2 : 1) {
       const TensorMap* map = (kIsA ? p.a : p.b) + (kSplitGate ? panel_part<C>(box) : part);
       const int row = kIsA ? panel_column<C>(work, box) : work.row + box * kBoxRows;
       const int x = kMajor == Major::K ? k : row, y = kMajor == Major::K ? row : k;
       char* target = stage + box * kBoxRows * kLineBytes;
-      if constexpr (kMulticast) {
+      if (multicast) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, 0b11, hint, target, x, y, outer);
       } else {
         cute::SM90_TMA_LOAD_3D::copy(map, barrier, hint, target, x, y, outer);
@@ -112,7 +113,7 @@ class GatherRows : public Gather<C::kWidth / kGatherLines> {
     for (int i = 0; i < kPasses; ++i) this->set_source(i, this->sources[i] + kLineBytes);
   }
 
-  __device__ void issue(char* stage, Barrier&, int step) const {
+  __device__ void issue(char* stage, Barrier&, int step, int) const {
     const uint32_t target = this->first_target(stage);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i)
@@ -166,7 +167,7 @@ class GatherDepth : public Gather<C::kDepth / kGatherLines> {
     for (int i = 1; i < kAhead; ++i) held[i - 1] = held[i];
   }
 
-  __device__ void issue(char* stage, Barrier&, int step) const {
+  __device__ void issue(char* stage, Barrier&, int step, int) const {
     const uint32_t target = this->first_target(stage);
     const int row = first_reduced_row<C>(work) + step * C::kDepth + this->line;
 #pragma unroll
@@ -194,7 +195,7 @@ CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
   WorkCursor cursor{0};
   ScaleLoad<C, CopiesScales> scales;
   for (Work work; s.queue.template pop<kByWarps>(cursor, work);) {
-    const int steps = step_count<C>(p, work), request_step = max(steps - kClaimLead, 0);
+    const int steps = work.steps, request_step = max(steps - kClaimLead, 0);
     const auto request = [&] {
       if (is_issuer()) C::kCluster > 1 ? s.request.arrive(0, true) : s.request.arrive();
     };
@@ -207,8 +208,9 @@ CUTLASS_DEVICE void run_loader(const GemmParams& p, Shared<C>& s) {
       load.prepare(step);
       s.stages.empty[stage.index].wait(stage.phase);
       Barrier& full = s.stages.full[stage.index];
-      if (is_issuer()) load.issue(Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index], full, step);
-      scales.issue(s);
+      char* target = Load::kSide == Operand::A ? s.a[stage.index] : s.b[stage.index];
+      if (is_issuer()) load.issue(target, full, step, scales.bulk_bytes());
+      scales.issue(s, stage.index, step);
       if (kByWarps) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
     }
   }

@@ -10,42 +10,56 @@ namespace moe_gemm {
 template <class C>
 class MainLoop {
   static constexpr bool kPromotes = C::kPromotion != Promotion::None;
-  Shared<C>& s;
   static constexpr int kAtomBytes = (C::kBOnM ? 2 : 1) * kPanelBytes;  // of A
+  Shared<C>& s;
   const int consumer;
-  const Descriptor<C::kMajorA> a;
-  const Descriptor<C::kMajorB> b;
   Cursor<C::kStages> stage{0};
-  ScaleCursor<C> scale_slot{0};
-  int first_scale;   // of this thread, among a step's scales of B
-  int previous = 0;  // the stage that MMAs in flight may still read
+  unsigned scale_line = 0;  // of the tile's first step, among A's scales
+  int previous = 0;         // the stage that MMAs in flight may still read
+
+  // A warpgroup's operands in one stage.
+  struct Operands {
+    Descriptor<C::kMajorA> a;
+    Descriptor<C::kMajorB> b;
+
+    __device__ Operands moved(int stages) const {
+      Operands result = *this;
+      result.a.move(stages * int(sizeof(s.a[0]))), result.b.move(stages * int(sizeof(s.b[0])));
+      return result;
+    }
+
+    template <int Width>
+    CUTLASS_DEVICE void issue(int atom, int slice, float* sums, bool add) const {
+      const uint64_t from_a = a.at(atom * kAtomBytes, slice), from_b = b.at(0, slice);
+      mma<C, Width>(C::kBOnM ? from_b : from_a, C::kBOnM ? from_a : from_b, sums, add);
+    }
+  };
 
  public:
-  // The warpgroups divide the operand on the M side between them.
-  __device__ MainLoop(Shared<C>& s, int consumer)
-      : s(s),
-        consumer(consumer),
-        a(s.a[0] + (C::kBOnM ? 0 : consumer * C::kAtoms * kPanelBytes)),
-        b(s.b[0] + (C::kBOnM ? consumer * kPanelBytes : 0)) {
-    // Through a shuffle, or ptxas derives it afresh between the MMAs of every step.
-    first_scale = Promoter<C, C::kWidth>::first_scale(consumer);
-    if (C::kPromotion == Promotion::Scaled) first_scale = __shfl_sync(kWholeWarp, first_scale, lane_index());
-  }
+  __device__ MainLoop(Shared<C>& s, int consumer) : s(s), consumer(consumer) {}
 
-  CUTLASS_DEVICE void run(const GemmParams& p, const Work& work, Accumulators<C>& acc) {
-    const int steps = step_count<C>(p, work);
-    if (steps == 0) return acc.clear();
-    // Slices of wgrad's first step that lie wholly before the group hold only zeros.
-    const int skipped = C::kRagged == Ragged::Depth ? -first_reduced_row<C>(work) / 16 : 0;
-    if (C::kBOnM && work.rows <= consumer * kPanelRows) return sit_out(steps, acc);
-    dispatch<C::kBOnM ? C::kWidth : C::kWidthStep, C::kWidth>(work.rows, steps, skipped, acc);
+  CUTLASS_DEVICE void run(const Work& work, Accumulators<C>& acc) {
+    if (work.steps == 0) return acc.clear();
+    if constexpr (C::kBOnM) {
+      const Share<C> share(work, consumer);
+      if (share.by_panels) {
+        multiply<C::kWidth, 1>(work, acc);
+      } else if (C::kActivates && work.rows <= share.first_row) {
+        sit_out(work.steps, acc);
+      } else {
+        multiply<C::kWidth, C::kAtoms>(work, acc);
+      }
+    } else {
+      dispatch<C::kWidthStep, C::kWidth>(work, acc);
+    }
     if constexpr (!kPromotes) release(previous);
+    if constexpr (C::kPromotion == Promotion::Scaled) scale_line = ScaleRing<C>::after_tile(scale_line, work.steps);
   }
 
  private:
   // For a warpgroup that has no rows in this tile.
   CUTLASS_DEVICE void sit_out(int steps, Accumulators<C>& acc) {
-    for (int step = 0; step < steps; ++step, ++stage, ++scale_slot) {
+    for (int step = 0; step < steps; ++step, ++stage) {
       s.stages.full[stage.index].wait(stage.phase);
       __syncwarp();
       release(stage.index);
@@ -55,15 +69,15 @@ class MainLoop {
 
   // Bisects for the narrowest MMA that covers the rows.
   template <int Low, int High>
-  CUTLASS_DEVICE void dispatch(int rows, int steps, int skipped, Accumulators<C>& acc) {
+  CUTLASS_DEVICE void dispatch(const Work& work, Accumulators<C>& acc) {
     if constexpr (Low == High) {
-      multiply<Low>(steps, skipped, acc);
+      multiply<Low, C::kAtoms>(work, acc);
     } else {
       constexpr int kMiddle = (Low + High) / (2 * C::kWidthStep) * C::kWidthStep;
-      if (rows <= kMiddle) {
-        dispatch<Low, kMiddle>(rows, steps, skipped, acc);
+      if (work.rows <= kMiddle) {
+        dispatch<Low, kMiddle>(work, acc);
       } else {
-        dispatch<kMiddle + C::kWidthStep, High>(rows, steps, skipped, acc);
+        dispatch<kMiddle + C::kWidthStep, High>(work, acc);
       }
     }
   }
@@ -77,88 +91,123 @@ class MainLoop {
     }
   }
 
-  template <int Width>
-  CUTLASS_DEVICE void issue(int atom, int slice, float* sums, bool add) const {
-    const uint64_t from_a = a.at(stage.index * sizeof(s.a[0]) + atom * kAtomBytes, slice);
-    const uint64_t from_b = b.at(stage.index * sizeof(s.b[0]), slice);
-    mma<C, Width>(C::kBOnM ? from_b : from_a, C::kBOnM ? from_a : from_b, sums, add);
+  // The warpgroups divide the operand on the M side between them.
+  __device__ Operands first_stage(const Share<C>& share) const {
+    const int panel = C::kBOnM ? share.first_panel : consumer * C::kAtoms, row = C::kBOnM ? share.first_row : 0;
+    return {Descriptor<C::kMajorA>(s.a[0] + panel * kPanelBytes), Descriptor<C::kMajorB>(s.b[0] + row * kLineBytes)};
   }
 
   template <int Width>
-  CUTLASS_DEVICE void issue_slice(int slice, Accumulators<C, Width>& acc) const {
+  CUTLASS_DEVICE void issue_slice(const Operands& first, int slice, Accumulators<C, Width>& acc) const {
 #pragma unroll
-    for (int atom = 0; atom < C::kAtoms; ++atom) issue<Width>(atom, slice, acc.sums[atom], true);
+    for (int atom = 0; atom < C::kAtoms; ++atom)
+      first.moved(stage.index).template issue<Width>(atom, slice, acc.sums[atom], true);
   }
 
   // One step's MMAs stay in flight while the next step's are issued.
   template <int Width>
-  CUTLASS_DEVICE void pipelined_step(bool is_first, Accumulators<C, Width>& acc) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) issue_slice<Width>(slice, acc);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    if (!is_first) release(previous);
-    previous = stage.index;
-  }
-
-  // Each atom's products go to the same scratch registers, and are added to the sums at once. The other warpgroup's
-  // MMAs fill the gap.
-  template <int Width>
-  CUTLASS_DEVICE void promoted_step(Accumulators<C, Width>& acc) {
-    Promoter<C, Width> promoter;
-#pragma unroll
-    for (int atom = 0; atom < C::kAtoms; ++atom) {
-      Accumulators<C, Width, 1> products;
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) issue<Width>(atom, slice, products.sums[0], slice > 0);
-      cute::warpgroup_commit_batch();
-      compiler_fence();
-      if (atom == 0) promoter.read(s, scale_slot.index, consumer, first_scale);
-      cute::warpgroup_wait<0>();
-      products.fence();
-      if (atom == C::kAtoms - 1) {
-        __syncwarp();  // every lane reads scales, and one lane speaks for all
-        release(stage.index);
-      }
-      promoter.add(atom, acc.sums[atom], products.sums[0]);
-      acc.fence();
-    }
-    ++scale_slot;
-  }
-
-  template <int Width>
-  CUTLASS_DEVICE void multiply(int steps, int skipped, Accumulators<C>& result) {
-    // Each width has its own registers and starts them at zero. If the widths share an array, ptxas copies and spills
-    // it where their paths meet; if a first MMA overwrites instead of adding, it serialises the MMAs.
-    Accumulators<C, Width> acc;
-    acc.clear();
-    acc.fence();
+  CUTLASS_DEVICE void pipelined_steps(const Work& work, Accumulators<C, Width>& acc) {
+    const Operands first = first_stage({work, consumer});
     int step = 0;
     if constexpr (C::kRagged == Ragged::Depth) {
       s.stages.full[stage.index].wait(stage.phase);
+      // Slices that lie wholly before the group hold only zeros.
 #pragma unroll 1
-      for (int slice = skipped; slice < kSlices; ++slice) {
+      for (int slice = -first_reduced_row<C>(work) / 16; slice < kSlices; ++slice) {
         cute::warpgroup_arrive();
-        issue_slice<Width>(slice, acc);
+        issue_slice<Width>(first, slice, acc);
         cute::warpgroup_commit_batch();
       }
       previous = stage.index;
       ++step, ++stage;
     }
 #pragma unroll 1
-    for (; step < steps; ++step, ++stage) {
+    for (; step < work.steps; ++step, ++stage) {
       s.stages.full[stage.index].wait(stage.phase);
-      if constexpr (kPromotes) {
-        promoted_step(acc);
-      } else {
-        pipelined_step(step == 0, acc);
-      }
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) issue_slice<Width>(first, slice, acc);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step > 0) release(previous);
+      previous = stage.index;
     }
-    if constexpr (!kPromotes) cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<0>();
+  }
+
+  // Each atom's products go to the same scratch registers, and are added to the sums at once. The other warpgroup's
+  // MMAs fill that gap only if it holds nothing else, so all other work comes while this warpgroup's own MMAs run.
+  template <int Width, int Atoms>
+  CUTLASS_DEVICE void promoted_steps(const Work& work, Accumulators<C, Width, Atoms>& acc) {
+    const Share<C> share(consumer, Atoms < C::kAtoms);
+    Promoter<C, Width> promoter(work, share, consumer, scale_line);
+    Accumulators<C, Width, 1> products;
+    Operands operands = first_stage(share).moved(stage.index);
+    bool holds_previous = false;
+    const auto release_previous = [&] {
+      __syncwarp();  // every lane reads scales, and one lane speaks for all
+      if (holds_previous) release(previous);
+      holds_previous = false;
+    };
+    const auto promote = [&](int atom) {
+      cute::warpgroup_wait<0>();
+      products.fence();
+      promoter.add(atom, acc.sums[atom], products.sums[0]);
+      acc.fence();
+    };
+    // Leaves the last atom's MMAs in flight.
+    const auto start_step = [&](bool has_next) {
+#pragma unroll
+      for (int atom = 0; atom < Atoms; ++atom) {
+        if (atom > 0) promote(atom - 1);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice)
+          operands.template issue<Width>(atom, slice, products.sums[0], slice > 0);
+        cute::warpgroup_commit_batch();
+        compiler_fence();
+        if (atom == 0) release_previous(), promoter.read(s.scales, stage.index);
+      }
+      previous = stage.index, holds_previous = true;
+      ++stage;
+      if (has_next && !s.stages.full[stage.index].test_wait(stage.phase)) {
+        // The loads are behind, so they need this stage sooner.
+        cute::warpgroup_wait<0>();
+        release_previous();
+        s.stages.full[stage.index].wait(stage.phase);
+      }
+      compiler_fence();
+      // From the last descriptors: ptxas would put off deriving them from the index until they are needed.
+      operands = operands.moved(stage.index ? 1 : 1 - C::kStages);
+    };
+    s.stages.full[stage.index].wait(stage.phase);
+    compiler_fence();
+    // With the first step apart, the loop turns while MMAs run too. ptxas keeps instructions in their basic block.
+    start_step(work.steps > 1);
+#pragma unroll 1
+    for (int left = work.steps - 1; left > 0; --left) {
+      promote(Atoms - 1);
+      start_step(left > 1);
+    }
+    cute::warpgroup_wait<0>();
+    release_previous();
+    promote(Atoms - 1);
+  }
+
+  template <int Width, int Atoms>
+  CUTLASS_DEVICE void multiply(const Work& work, Accumulators<C>& result) {
+    // Each width has its own registers and starts them at zero. If the widths share an array, ptxas copies and spills
+    // it where their paths meet; if a first MMA overwrites instead of adding, it serialises the MMAs.
+    Accumulators<C, Width, Atoms> acc;
+    acc.clear();
     acc.fence();
-    result.for_each([&](float& sum, int atom, int i) { sum = i < Width / 2 ? acc.sums[atom][i] : 0; });
+    if constexpr (kPromotes) {
+      promoted_steps(work, acc);
+    } else {
+      pipelined_steps(work, acc);
+    }
+    acc.fence();
+    result.for_each([&](float& sum, int atom, int i) { sum = atom < Atoms && i < Width / 2 ? acc.sums[atom][i] : 0; });
   }
 };
 

@@ -44,6 +44,8 @@ class Descriptor {
  public:
   __device__ explicit Descriptor(const void* lines) : address(cute::cast_smem_ptr_to_uint(lines) >> 4 & 0x3fff) {}
 
+  __device__ void move(int bytes) { address += bytes >> 4; }
+
   __device__ uint64_t at(int byte_offset, int slice) const {
     constexpr int kSliceBytes = M == Major::K ? 32 : 16 * kLineBytes;
     constexpr uint32_t kNextPanel = M == Major::K ? 0 : kPanelBytes >> 4, kNextOctet = 8 * kLineBytes >> 4;

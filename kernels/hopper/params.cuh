@@ -44,6 +44,7 @@ struct ActivationParams {
 struct RowScales {
   const float* data;
   int64_t row_stride, step_stride;
+  int in_bulk;  // each step's scales are contiguous, from a 16-byte boundary
 };
 
 // Row r of A is row first_row + r * row_step of the tensor that the scales describe.
@@ -70,7 +71,7 @@ struct GemmParams {
   ActivationParams activation;
   RowScales x_scale;
   WeightScales w_scale[2];
-  Matrix quantized, quantized_scales;                           // the result of the quantising epilogue
+  Matrix quantized, quantized_scales;                           // the quantising epilogue's; scales are [step, row]
   Matrix preactivation, preactivation_grad, scaled_activation;  // for the backward epilogue
   float* scale_grad;
   int rows, cols, depth;  // the extents of B, of A and of the reduction
@@ -84,7 +85,9 @@ struct GemmParams {
 // One block's tile. A negative group ends the kernel.
 struct alignas(16) Work {
   int group, col, row, rows;
-  Span reduced;  // in wgrad, the rows to sum over
+  int steps;          // the same for both blocks of a cluster, even if one has no rows
+  Operand multicast;  // which a tile can choose if Config::kSwitchesMulticast
+  Span reduced;       // in wgrad, the rows to sum over
 };
 
 }  // namespace moe_gemm

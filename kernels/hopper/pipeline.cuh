@@ -75,26 +75,30 @@ struct WorkQueue {
   }
 };
 
-// One step's block scales: one for each row of B, and one for each slice of A, which is a warp's 16 rows or a panel.
-template <class C>
-struct alignas(16) ScaleSlot {
-  static constexpr int kSlicesPerPanel = C::kBOnM ? 1 : 4;
-  float b[C::kWidth], a[4 * kSlicesPerPanel];
-
-  // Puts the four rows that a thread has in every 16 next to each other.
-  __device__ static int position(unsigned row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
-};
-
-// A warp releases a stage before it has used that step's scales, so their ring is one longer.
-template <class C>
-using ScaleCursor = Cursor<C::kStages + 1>;
-
 template <class C, bool = C::kPromotion == Promotion::Scaled>
 struct ScaleRing {};
 
+// Block scales: in each step, one for every row of B, and one for every slice of A, which is a warp's 16 rows or a
+// panel. A's come several steps at a time, as many as a warp copies with one instruction.
 template <class C>
-struct ScaleRing<C, true> {
-  ScaleSlot<C> slots[C::kStages + 1];
+struct alignas(16) ScaleRing<C, true> {
+  static constexpr int kSlicesPerPanel = C::kBOnM ? 1 : 4, kSlices = 4 * kSlicesPerPanel, kBatch = 32 / kSlices;
+  float b[C::kStages][C::kWidth + (C::kBOnM ? 4 : 0)];
+  float a[C::kStages * kBatch][kSlices];  // a batch has at least one step, so each stage may belong to another
+
+  // On the M side, rows lie as a copy that starts on a 16-byte boundary leaves them. On the N side, the four that a
+  // thread has in every 16 are next to each other.
+  __device__ static int position(const Work& work, unsigned row) {
+    return C::kBOnM ? (work.row & 3) + row : row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  }
+
+  // The line of `a` that lies `steps` further on.
+  __device__ static unsigned after(unsigned line, unsigned steps) { return (line + steps) % (C::kStages * kBatch); }
+
+  // Every tile starts a batch.
+  __device__ static unsigned after_tile(unsigned line, int steps) {
+    return after(line, div_up(steps, kBatch) * kBatch);
+  }
 };
 
 template <class C>
@@ -132,15 +136,24 @@ __device__ int atom_column(const Work& work, int consumer, int atom) {
   return panel_column<C>(work, consumer * C::kAtoms + atom);
 }
 
-// With B on the M side, the first of a thread's two rows of the tile. The other is eight further on.
-__device__ inline int row_on_m(int consumer) {
-  return consumer * kPanelRows + threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
-}
-
+// A warpgroup's part of a tile that has B on the M side: 64 rows of every panel. If the tile has no more rows than
+// that, the warpgroups divide its panels, unless an activation needs whole rows.
 template <class C>
-__device__ int step_count(const GemmParams& p, const Work& work) {
-  return C::kRagged == Ragged::Depth ? div_up(work.reduced.rows, C::kDepth) : p.steps;
-}
+struct Share {
+  const bool by_panels;
+  const int first_row, first_panel;
+
+  __device__ Share(int consumer, bool by_panels)
+      : by_panels(by_panels),
+        first_row(by_panels ? 0 : consumer * kPanelRows),
+        first_panel(by_panels ? consumer * C::kPanels / 2 : 0) {}
+
+  __device__ Share(const Work& work, int consumer)
+      : Share(consumer, C::kBOnM && !C::kActivates && work.rows <= kPanelRows) {}
+
+  // The first of a thread's two rows among the 64. The other is eight further on.
+  __device__ static int thread_row() { return threadIdx.x % 128 / 32 * 16 + lane_index() / 4; }
+};
 
 // In wgrad the steps end with the group, so the first one starts at or before the group's first row: at this offset.
 template <class C>

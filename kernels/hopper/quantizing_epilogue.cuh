@@ -43,7 +43,7 @@ class QuantizingEpilogue {
       const float scale = shared_scale<8>(items.largest());
       const int row = work.row + first + line;
       if (live) *p.quantized.at<uint4>(row, col / 16) = items.encode(scale);
-      if (live && part == 0) *p.quantized_scales.at<float>(row, col / kScaleBlock) = scale;
+      if (live && part == 0) *p.quantized_scales.at<float>(col / kScaleBlock, row) = scale;
       store.next_buffer();
     }
   }

@@ -1,5 +1,6 @@
 // The epilogues for tiles with B on the MMA's M side. A warpgroup has 64 rows, and each atom 128 columns:
-// sums[atom][4 * j + 2 * h + e] belongs to row row_on_m() + 8 * h and to the atom's column 8 * j + 2 * (lane % 4) + e.
+// sums[atom][4 * j + 2 * h + e] belongs to row thread_row() + 8 * h and to the atom's column 8 * j + 2 * (lane % 4) +
+// e.
 #pragma once
 
 #include "hopper/quantizing_epilogue.cuh"
@@ -13,14 +14,15 @@ struct RowEpilogue {
   const Work& work;
   const int consumer;
 
-  __device__ int first_row() const { return kPanelRows * consumer; }
+  __device__ Share<C> share() const { return {work, consumer}; }
+  __device__ int thread_row() const { return share().first_row + Share<C>::thread_row(); }
 
   CUTLASS_DEVICE void weigh(const Reals& weights, Accumulators<C>& acc) const {
     if (!weights) return;
     float factors[2] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      if (const int row = row_on_m(consumer) + 8 * h; row < work.rows)
+      if (const int row = thread_row() + 8 * h; row < work.rows)
         factors[h] = weights.at<typename C::Output>(work.row + row);
     acc.for_each([&](float& sum, int, int i) { sum *= factors[i / 2 % 2]; });
   }
@@ -31,7 +33,7 @@ struct RowEpilogue {
     float bias[C::kAtoms][4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * C::kAtoms; ++i)
-      if (const int col = panel_column<C>(work, i / 2) + i % 2 * 32 + lane_index(); col < p.cols)
+      if (const int col = panel_column<C>(work, share().first_panel + i / 2) + i % 2 * 32 + lane_index(); col < p.cols)
         bias[i / 4][i % 4] = float(C::Output::bitcast(p.bias.at(work.group, panel_part<C>(i / 2), col)));
 #pragma unroll
     for (int i = 0; i < 32 * C::kAtoms; ++i) {
@@ -48,13 +50,16 @@ template <class C>
 class LinearEpilogue<C, true> : public RowEpilogue<C> {
  public:
   CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
-    if (this->first_row() >= this->work.rows) return;
+    const Share<C> share = this->share();
+    if (share.first_row >= this->work.rows) return;
     this->add_bias(acc);
     this->weigh(this->p.output_scale, acc);
     const int line = threadIdx.x % 128 / 32 * 16 + lane_index() % 16;
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
-      store.write_chunk(this->p.out, this->work, this->first_row(), panel_column<C>(this->work, panel), false, [&] {
+      if (share.by_panels && panel == C::kPanels / 2) break;
+      const int col = panel_column<C>(this->work, share.first_panel + panel);
+      store.write_chunk(this->p.out, this->work, share.first_row, col, false, [&] {
 #pragma unroll
         for (int chunk = 0; chunk < 8; chunk += 2) {
           Floats<8> values;
@@ -76,7 +81,8 @@ class QuantizingEpilogue<C, true> : public RowEpilogue<C> {
   CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
     const GemmParams& p = this->p;
     const Work& work = this->work;
-    if (this->first_row() >= work.rows) return;
+    const int first_row = this->share().first_row;
+    if (first_row >= work.rows) return;
     this->weigh(p.input_scale, acc);
     this->add_bias(acc);
 #pragma unroll
@@ -85,7 +91,7 @@ class QuantizingEpilogue<C, true> : public RowEpilogue<C> {
 #pragma unroll
       for (int i = 0; i < acc.kCount; ++i)
         acc.sums[atom][i] = C::Activation::evaluate(p.activation, acc.sums[atom][i], acc.sums[1][i]).value;
-      store.write_chunk(p.out, work, this->first_row(), col, false, [&] {
+      store.write_chunk(p.out, work, first_row, col, false, [&] {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
           // Columns past the end come out as zero or NaN, and neither counts towards the scale.
@@ -96,10 +102,10 @@ class QuantizingEpilogue<C, true> : public RowEpilogue<C> {
             items[n / 16].set(n % 16, acc.sums[atom][i]);
           }
           const float scale = shared_scale<4>(fmaxf(items[0].largest(), items[1].largest()));
-          int row = row_on_m(this->consumer) + 8 * h;
+          int row = this->thread_row() + 8 * h;
           asm volatile("" : "+r"(row));  // or its sixteen swizzled addresses stay in registers through the main loop
           if (lane_index() % 4 == 0 && row < work.rows && col < p.cols)
-            *p.quantized_scales.at<float>(work.row + row, col / kScaleBlock) = scale;
+            *p.quantized_scales.at<float>(col / kScaleBlock, work.row + row) = scale;
           const uint4 low = items[0].encode(scale), high = items[1].encode(scale);
           const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll

@@ -1,6 +1,8 @@
 // Brings FP8 block scales into their ring, from any strides. They complete on the same barrier as the step's operands.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "fp8.cuh"
 #include "hopper/pipeline.cuh"
 
@@ -9,19 +11,24 @@ namespace moe_gemm {
 template <class C, bool Enabled>
 struct ScaleLoad {
   __device__ void start(const GemmParams&, const Work&) {}
-  __device__ void issue(Shared<C>&) {}
+  __device__ int bulk_bytes() const { return 0; }
+  __device__ void issue(Shared<C>&, int, int) {}
 };
 
 // One warp copies them, a row per lane. As in Gather, every copy keeps an address register of its own.
+//
+// Each such instruction holds up the consumers' MMAs by about 1% of a step, so one bulk copy brings the rows' scales
+// if their layout allows.
 template <class C>
 class ScaleLoad<C, true> {
-  using Slot = ScaleSlot<C>;
+  using Ring = ScaleRing<C>;
   static constexpr int kPasses = div_up(C::kWidth, 32);
-  ScaleCursor<C> slot{0};
-  const float *b[kPasses], *a;  // one step before the next
+  unsigned line = 0;            // of A's next batch
+  const float *b[kPasses], *a;  // one copy before the next
   int64_t b_stride, a_stride;
   int rows;  // at or after this lane's first
-  bool has_slice;
+  int position, bytes;
+  int a_steps;  // this lane has a scale of A in the batches that start before this step
 
   __device__ static void copy(float* target, const float*& source, int64_t stride, bool wanted) {
     source += stride;
@@ -32,28 +39,41 @@ class ScaleLoad<C, true> {
 
  public:
   __device__ void start(const GemmParams& p, const Work& work) {
-    const int lane = lane_index(), panel = lane / Slot::kSlicesPerPanel;
+    const int lane = lane_index(), slice = lane % Ring::kSlices, panel = slice / Ring::kSlicesPerPanel;
     const WeightScales& w = p.w_scale[panel_part<C>(panel)];
-    rows = work.rows - lane, a_stride = w.step_stride, b_stride = p.x_scale.step_stride;
+    rows = work.rows - lane, a_stride = Ring::kBatch * w.step_stride, b_stride = p.x_scale.step_stride;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       int row = work.row + lane + 32 * i;
       if constexpr (C::kGathered == Operand::B) row = 32 * i < rows ? p.gather_index[row] : 0;
       b[i] = p.x_scale.data + row * p.x_scale.row_stride - b_stride;
     }
-    const int col = panel_column<C>(work, panel) + lane % Slot::kSlicesPerPanel * 16;
-    has_slice = panel < C::kPanels && col < p.cols;
-    a = w.of_row<kScaleBlock>(work.group, col) - a_stride;
+    position = Ring::position(work, lane);
+    const bool in_bulk = C::kBOnM && C::kGathered == Operand::None && p.x_scale.in_bulk && work.rows > 0;
+    bytes = in_bulk ? div_up(Ring::position(work, work.rows), 4) * 16 : 0;
+    if (in_bulk) b[0] = p.x_scale.data + (work.row & ~3);
+    const int col = panel_column<C>(work, panel) + slice % Ring::kSlicesPerPanel * 16, step = lane / Ring::kSlices;
+    a_steps = panel < C::kPanels && col < p.cols ? work.steps - step : 0;
+    a = w.of_row<kScaleBlock>(work.group, col) + step * w.step_stride - a_stride;
   }
 
-  __device__ void issue(Shared<C>& s) {
-    Slot& target = s.scales.slots[slot.index];
-    ++slot;
+  // What the step's barrier must expect.
+  __device__ int bulk_bytes() const { return bytes; }
+
+  __device__ void issue(Shared<C>& s, int stage, int step) {
     __syncwarp();
+    if (bytes) {
+      auto* full = reinterpret_cast<uint64_t*>(&s.stages.full[stage]);
+      if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::copy(b[0], full, s.scales.b[stage], bytes);
+      b[0] += b_stride;
+    } else {
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i)
-      copy(target.b + Slot::position(lane_index()) + 32 * i, b[i], b_stride, 32 * i < rows);
-    copy(target.a + lane_index(), a, a_stride, has_slice);
+      for (int i = 0; i < kPasses; ++i) copy(s.scales.b[stage] + position + 32 * i, b[i], b_stride, 32 * i < rows);
+    }
+    if (step % Ring::kBatch == 0) {
+      copy(s.scales.a[line] + lane_index(), a, a_stride, step < a_steps);
+      line = Ring::after(line, Ring::kBatch);
+    }
   }
 };
 

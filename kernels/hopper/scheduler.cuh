@@ -14,6 +14,7 @@ class TileFinder {
   const GemmParams& p;
   int window = 0;
   Problem mine;  // each lane holds one of the 32 problems from `window` on
+  int whole;     // the tiles from here on are cut in two, and have two indices each
 
  public:
   int total;
@@ -25,32 +26,42 @@ class TileFinder {
     } else {
       total = p.plan.groups * div_up(p.rows, kClusterRows) * p.col_tiles;
     }
+    // Clusters that the last wave would leave idle take half of a tile's rows.
+    const unsigned clusters = gridDim.x / C::kCluster, last_wave = total % clusters;
+    const int halved = C::kHalvesLastWave ? min(last_wave, clusters - last_wave) : 0;
+    whole = total - halved;
+    total += halved;
   }
 
   __device__ Work find(int index) {
     if (index >= total) return {-1};
-    Work work = C::kRagged == Ragged::Rows ? find_token_tile(index) : find_gradient_tile(index);
-    if constexpr (C::kMulticast == Operand::A) {
-      // The blocks share A and divide the rows.
-      const int half = min(work.rows, div_up(work.rows, 2 * C::kWidthStep) * C::kWidthStep);
-      work.rows = cluster_rank<C>() ? work.rows - half : half;
-      work.row += cluster_rank<C>() * half;
-    }
-    if constexpr (C::kMulticast == Operand::B) work.col = 2 * work.col + cluster_rank<C>();
-    work.col *= C::kTileCols;
+    const bool halved = C::kHalvesLastWave && index >= whole;
+    const int tile = halved ? whole + (index - whole) / 2 : index;
+    Work work = C::kRagged == Ragged::Rows ? find_token_tile(tile) : find_gradient_tile(tile);
+    if (halved) take_half(work, (index - whole) % 2);
+    if (work.rows == 0 || work.col * C::kTileCols >= p.cols) work.rows = work.steps = 0;
+    if (work.multicast == Operand::A) take_half(work, cluster_rank<C>());
+    work.col = (work.col + (work.multicast == Operand::B ? cluster_rank<C>() : 0)) * C::kTileCols;
     return work;
   }
 
  private:
+  __device__ static void take_half(Work& work, int half) {
+    const int first = min(work.rows, div_up(work.rows, 2 * C::kWidthStep) * C::kWidthStep);
+    work.rows = half ? work.rows - first : first;
+    work.row += half * first;
+  }
+
   // Entries past the last problem hold junk, but a real one always matches first.
   __device__ void load_window() { mine = p.plan.problems()[min(window + lane_index(), p.plan.groups - 1)]; }
 
-  // Bands of row tiles sweep the columns together, which keeps a wave's operands few. Returns (row, column) tile.
+  // Bands of row tiles sweep the columns together, which keeps a wave's operands few. Returns the row tile, and the
+  // cluster's first column tile.
   __device__ int2 place(unsigned local, unsigned row_tiles) const {
     const unsigned bands = (row_tiles + kBand - 1) / kBand, height = (row_tiles + bands - 1) / bands;
     const unsigned first = local / (height * p.col_tiles) * height, in_band = local - first * p.col_tiles;
     const unsigned tiles = min(height, row_tiles - first);
-    return make_int2(first + in_band % tiles, in_band / tiles);
+    return make_int2(first + in_band % tiles, in_band / tiles * (C::kMulticast == Operand::B ? 2 : 1));
   }
 
   __device__ Work find_token_tile(int index) {
@@ -67,8 +78,19 @@ class TileFinder {
     constexpr int kUnit = C::kWidthStep * (C::kMulticast == Operand::A ? 2 : 1);
     const unsigned units = div_up(problem.rows, kUnit);
     const int base = units / tiles, longer = units % tiles;
-    const int row = (tile.x * base + min(tile.x, longer)) * kUnit;
-    return {problem.group, tile.y, problem.start + row, min((base + (tile.x < longer)) * kUnit, problem.rows - row)};
+    int first = tile.x, count = 1, col = tile.y;
+    Operand multicast = C::kMulticast;
+    if constexpr (C::kSwitchesMulticast) {
+      // Two row tiles of equal length cover 2 x 2 blocks' tiles. Where A is the larger operand, they divide these by
+      // columns instead.
+      if (C::kTileCols > C::kWidth && (first | 1) < tiles && (first | 1) != longer)
+        col += first % 2, first &= ~1, count = 2;
+      // A last column tile has no partner.
+      if (count == 2 || (col + 1) * C::kTileCols >= p.cols) multicast = Operand::A;
+    }
+    const int row = (first * base + min(first, longer)) * kUnit;
+    const int rows = min(count * (base + (first < longer)) * kUnit, problem.rows - row);
+    return {problem.group, col, problem.start + row, rows, p.steps, multicast};
   }
 
   __device__ Work find_gradient_tile(int index) const {
@@ -76,7 +98,8 @@ class TileFinder {
     const int group = index / per_group;
     const Span reduced = p.plan.spans[group];
     const int2 tile = place(index % per_group, row_tiles);
-    return {group, tile.y, tile.x * kClusterRows, min(kClusterRows, p.rows - tile.x * kClusterRows), reduced};
+    const int row = tile.x * kClusterRows, steps = div_up(reduced.rows, C::kDepth);
+    return {group, tile.y, row, min(kClusterRows, p.rows - row), steps, C::kMulticast, reduced};
   }
 };
 

@@ -1,11 +1,11 @@
 """Launches the setup kernel, which turns group sizes into the arrays that the GEMMs read. plan.cuh has the layout."""
 
 import ctypes
-from ctypes import c_int, c_void_p
+from ctypes import c_int, c_uint64
 
 import torch
 
-from moe_gemm.backends.structs import Integers, Launch, Plan, PortableRequest, WeightPrefetch
+from moe_gemm.backends.structs import Integers, Plan, PortableRequest, ScaleTranspose, WeightPrefetch
 from moe_gemm.groups import Groups, describe_bad_group
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.device_errors import record_address
@@ -22,7 +22,8 @@ class SetupParams(ctypes.Structure):
         ("plan", Plan),
         ("portable", PortableRequest),
         ("prefetch", WeightPrefetch),
-        ("errors", c_void_p),
+        ("transpose", ScaleTranspose),
+        ("errors", c_uint64),  # not in a tensor
         ("form", c_int),
         ("rows", c_int),
         ("capacity", c_int),
@@ -44,15 +45,16 @@ def _describe(details: list[int]) -> str:
     return describe_bad_group(*details[:6])
 
 
-def setup_launch(
+def write_plan(
     device: Device,
     groups: Groups,
     rows: int,
     plan: Plan,
     portable: PortableRequest | None = None,
     prefetch: WeightPrefetch | None = None,
-) -> Launch:
-    """The launch that fills `plan`, and CUTLASS's argument arrays if asked to."""
+    transpose: ScaleTranspose | None = None,
+) -> None:
+    """Fills `plan`, and CUTLASS's argument arrays if asked to. Spare blocks do the other two jobs."""
     params = SetupParams(Integers.of(groups.values), Integers.of(groups.starts), plan)
     params.errors = record_address(device, _describe)
     params.form, params.rows, params.capacity = groups.form, rows, groups.capacity
@@ -60,4 +62,6 @@ def setup_launch(
         params.portable = portable
     if prefetch is not None:
         params.prefetch = prefetch
-    return Launch(SETUP, device, 1 + params.prefetch.blocks, params)
+    if transpose is not None:
+        params.transpose = transpose
+    SETUP.launch(device, 1 + params.transpose.blocks + params.prefetch.blocks, params)

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from moe_gemm.backends.layout import is_aligned, is_row_major, row_major_view
-from moe_gemm.backends.plan import new_plan, setup_launch
+from moe_gemm.backends.plan import new_plan, write_plan
 from moe_gemm.backends.structs import ELEMENTS, PortableArguments, PortableOperand, PortableRequest
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
@@ -65,7 +65,7 @@ def _run(
 ) -> torch.Tensor:
     device = device_of(groups.values)
     plan, spans = new_plan(groups.values, len(groups.values), tile_rows=128)
-    setup_launch(device, groups, rows, plan, request).run()
+    write_plan(device, groups, rows, plan, request)
     if gemm is None:  # a rank with no tokens should not wait for a compile
         return spans
     # Blocks spread over every SM, so only their number can keep some SMs free.

@@ -1,28 +1,15 @@
-"""Mirrors of the C++ structs that several kernels share. A test holds each to its namesake's layout."""
+"""Mirrors of the C++ structs that several kernels share. A test holds each to its namesake's layout.
+
+In every mirror, a field that points into a tensor is a `c_void_p`: those are the ones that `Replay` moves.
+"""
 
 import ctypes
 from ctypes import c_int, c_int64, c_void_p
-from typing import NamedTuple
 
 import torch
 
-from moe_gemm.runtime.device import Device
-from moe_gemm.runtime.kernel import Kernel
-
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
 """The kernels' names for dtypes."""
-
-
-class Launch(NamedTuple):
-    """A launch that can be looked at before it is made."""
-
-    kernel: Kernel
-    device: Device
-    blocks: int
-    params: ctypes.Structure
-
-    def run(self) -> None:
-        self.kernel.launch(self.device, self.blocks, self.params)
 
 
 class Matrix(ctypes.Structure):
@@ -57,12 +44,24 @@ class WeightPrefetch(ctypes.Structure):
     _fields_ = (("weights", c_void_p), ("group_bytes", c_int64), ("blocks", c_int), ("chunk_bytes", c_int))
 
 
+class ScaleTranspose(ctypes.Structure):
+    _fields_ = (
+        ("source", c_void_p),
+        ("row_stride", c_int64),
+        ("step_stride", c_int64),
+        ("target", Matrix),
+        ("rows", c_int),
+        ("steps", c_int),
+        ("blocks", c_int),
+    )
+
+
 class PortableArguments(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("count", c_int64))
 
 
 class PortableOperand(ctypes.Structure):
-    _fields_ = (("base", c_int64), ("row_bytes", c_int64), ("group_bytes", c_int64), ("stride", c_int64))
+    _fields_ = (("base", c_void_p), ("row_bytes", c_int64), ("group_bytes", c_int64), ("stride", c_int64))
 
 
 class PortableRequest(ctypes.Structure):

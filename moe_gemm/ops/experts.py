@@ -13,10 +13,12 @@ from moe_gemm.ops import checks, fused_layer, plain_layer
 from moe_gemm.ops.experts_arguments import Options, TensorOrPair, checked_experts
 from moe_gemm.ops.fp8_checks import check_no_grad
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
+from moe_gemm.ops.shortcut import repeated_when_warm
 
 Tensor = torch.Tensor
 
 
+@repeated_when_warm(Activation)
 def moe_experts(
     x: Tensor,
     topk_ids: Tensor,
@@ -55,6 +57,7 @@ def moe_experts(
     return plain_layer.routed(x, topk_ids, topk_weights, experts, out)
 
 
+@repeated_when_warm(Activation)
 def grouped_experts(
     x: Tensor,
     w_in: TensorOrPair,

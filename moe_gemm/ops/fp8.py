@@ -8,10 +8,12 @@ from moe_gemm.ops import fp8_ops
 from moe_gemm.ops.checks import as_groups, check_hints, check_is_tensor, check_out, check_tensor, checked_groups
 from moe_gemm.ops.fp8_checks import RESULT_DTYPES, check_fp8_weight, check_no_grad, checked_x_scale
 from moe_gemm.ops.rows import as_matrix, shaped_like, write_back
+from moe_gemm.ops.shortcut import repeated_when_warm
 
 Tensor = torch.Tensor
 
 
+@repeated_when_warm()
 def quantize_fp8(t: Tensor, *, block: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
     """Quantises to e4m3 so that real = value * scale, in one launch. The results carry no gradient.
 
@@ -34,6 +36,7 @@ def quantize_fp8(t: Tensor, *, block: tuple[int, int] | None = None) -> tuple[Te
     return fp8_ops.quantize(t.detach(), block)
 
 
+@repeated_when_warm()
 def grouped_gemm_fp8(
     x: Tensor,
     w: Tensor,

@@ -3,13 +3,14 @@
 import torch
 
 from moe_gemm.groups import Groups
-from moe_gemm.ops import shortcut
 from moe_gemm.ops.checks import INDEX_DTYPES, autocast, check_compute_dtype, check_group_count, check_tensor
 from moe_gemm.ops.gemm import grouped_gemm, grouped_gemm_wgrad
+from moe_gemm.ops.shortcut import repeated_when_warm
 
 Tensor = torch.Tensor
 
 
+@repeated_when_warm()
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -33,10 +34,6 @@ def grouped_mm(
         bias: [G, N], if mat_b is 3-D. torch refuses every bias.
         out_dtype: None or the operands' dtype, as in torch.
     """
-    if offs is not None and out_dtype is None and isinstance(mat_b, Tensor) and mat_b.ndim == 3:
-        y = shortcut.run_if_known(shortcut.Call(mat_a, mat_b.mT, Groups.from_offsets(offs), bias))
-        if y is not None:
-            return y
     mat_a, mat_b = autocast("mat_a", mat_a), autocast("mat_b", mat_b)
     _check_operands(mat_a, mat_b, out_dtype)
     if bias is not None and mat_b.ndim == 2:

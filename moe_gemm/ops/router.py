@@ -9,6 +9,7 @@ import torch
 from moe_gemm.backends.router import LOGIT_TYPES, MAX_EXPERTS, Selection, empty_routing, route_on_cpu, route_on_gpu
 from moe_gemm.ops.checks import check_is_tensor
 from moe_gemm.ops.library import define
+from moe_gemm.ops.shortcut import repeated_when_warm
 from moe_gemm.runtime.device_errors import raise_recorded
 
 SCORES = ("softmax", "sigmoid")
@@ -79,6 +80,7 @@ def _check_companion(name: str, tensor: torch.Tensor, size: int, logits: torch.T
         raise ValueError(f"{name} is on {tensor.device} but the logits are on {logits.device}; move it there")
 
 
+@repeated_when_warm(RoutingRule)
 def route(
     logits: torch.Tensor,
     rule: RoutingRule,
@@ -105,10 +107,12 @@ def route(
     if logits.dtype not in LOGIT_TYPES and (logits.dtype != torch.float64 or logits.is_cuda):
         raise TypeError(f"logits is {logits.dtype}; it must be bfloat16, float16, float32 or, on the CPU, float64")
     if selection_bias is not None:
+        check_is_tensor("selection_bias", selection_bias)
         if not selection_bias.is_floating_point():
             raise TypeError(f"selection_bias is {selection_bias.dtype}; it must be floating point")
         _check_companion("selection_bias", selection_bias, rule.num_experts, logits)
     if token_mask is not None:
+        check_is_tensor("token_mask", token_mask)
         if token_mask.dtype != torch.bool:
             raise TypeError(f"token_mask is {token_mask.dtype}; it must be torch.bool")
         _check_companion("token_mask", token_mask, logits.shape[0], logits)

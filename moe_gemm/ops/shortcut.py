@@ -1,98 +1,107 @@
-"""Lets a warm eager `grouped_gemm` or `grouped_mm` without gradients skip checks, dispatcher and choice of kernel.
+"""Lets a warm eager call without gradients skip its checks, the dispatcher and the choice of kernels.
 
 All of those depend only on a call's signature, so a call that has passed them vouches for later ones like it.
 """
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import enum
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from moe_gemm.backends import choice
-from moe_gemm.backends.hopper.prepared import PreparedGemm
-from moe_gemm.backends.layout import is_aligned, row_major_view
 from moe_gemm.groups import Groups
-from moe_gemm.ops.library import mark_written
+from moe_gemm.ops.repeat import Repeat, watch
 
 Tensor = torch.Tensor
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_HINT_TYPES = (int, type(None))
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 _MOST_SIGNATURES = 1024
-known: dict[Hashable, PreparedGemm] = {}
+_value_types: set[type] = {bool, int, float, str, torch.dtype}
 
 
-class Call(NamedTuple):
-    x: Tensor
-    w: Tensor
-    groups: Groups
-    bias: Tensor | None = None
-    out: Tensor | None = None
-    num_sms: int | None = None
+class _State(enum.Enum):
+    SEEN = enum.auto()  # watching costs more than a call, so a shape that comes only once is spared it
+    UNREPEATABLE = enum.auto()
 
 
-def run_if_known(call: Call) -> Tensor | None:
-    """The result, if a call like this one has been through `run_and_learn`. The arguments may be anything."""
-    key = _signature(call)
-    prepared = None if key is None else known.get(key)
-    return None if prepared is None else _run(prepared, call)
+known: dict[Hashable, Repeat | _State] = {}
 
 
-def run_and_learn(call: Call) -> Tensor | None:
-    """The result of a call whose arguments have been checked, if the Hopper kernel can take them as they are."""
-    x, w, _, _, out, _ = call
-    if (key := _signature(call)) is None or choice.preferred_backend(x.device) != "hopper":
-        return None
-    if x.ndim != 2 or x.numel() == 0 or w.numel() == 0 or w.shape[1] % 8:
-        return None
-    if not (is_aligned(x) and is_aligned(row_major_view(w)) and (out is None or is_aligned(out))):
-        return None
+def repeated_when_warm(*value_types: type) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Decorates a function that writes to no tensor but its keyword argument `out`.
+
+    `value_types` are immutable types among its arguments, whose instances are interchangeable if equal.
+    """
+    _value_types.update(value_types)
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if torch.compiler.is_compiling() or _is_intercepted():
+                return function(*args, **kwargs)
+            result: Result = _call(function, args, kwargs)
+            return result
+
+        return call
+
+    return decorate
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    parts: list[object] = [function, choice.forced(), *kwargs]
+    inputs: list[Tensor] = []
+    bases: list[int] = []
+    if not _describe((*args, *kwargs.values()), parts, inputs, bases):
+        return function(*args, **kwargs)
+    entry = known.get(signature := tuple(parts))
+    if isinstance(entry, Repeat) and entry.suits(bases):
+        result = entry(inputs, bases)
+        return function(*args, **kwargs) if result is None else result
+    if entry is None:
+        result, entry = function(*args, **kwargs), _State.SEEN
+    elif entry is _State.UNREPEATABLE:
+        return function(*args, **kwargs)
+    else:
+        result, repeat = watch(lambda: function(*args, **kwargs), inputs, kwargs.get("out"))
+        entry = repeat or _State.UNREPEATABLE
     if len(known) >= _MOST_SIGNATURES:
         known.clear()
-    prepared = known[key] = PreparedGemm(*call)
-    return _run(prepared, call)
+    known[signature] = entry
+    return result
 
 
-def _run(prepared: PreparedGemm, call: Call) -> Tensor:
-    y = prepared(*call[:5])
-    if call.out is not None:
-        mark_written(y)
-    return y
-
-
-def _signature(call: Call) -> Hashable | None:
-    """Everything about a call but addresses and contents, or None if it must go the whole way."""
-    x, w, groups, bias, out, num_sms = call
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES or not x.is_cuda or _is_watched():
-        return None
-    if type(num_sms) not in _HINT_TYPES or type(groups.expected_rows) not in _HINT_TYPES:
-        return None
-    parts: list[Hashable] = [choice.forced(), num_sms, groups.form, groups.capacity, groups.expected_rows]
-    wants_grad, inputs = torch.is_grad_enabled(), (x, w, groups.values, groups.starts, bias)
-    for tensor in (*inputs, out):
-        if tensor is None:
+def _describe(values: Iterable[Any], parts: list[object], inputs: list[Tensor], bases: list[int]) -> bool:
+    """Lists everything about the arguments but addresses and contents. False if the call must go the whole way."""
+    for value in values:
+        if value is None:
             parts.append(None)
-        elif type(tensor) not in _PLAIN_TYPES or (wants_grad and tensor.requires_grad):
-            return None
+        elif (kind := type(value)) is Tensor or kind is Parameter:
+            if not value.is_cuda or value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
+                return False
+            try:
+                bases.append(address := value.data_ptr())
+                parts += value.shape, value.stride(), value.dtype, value.get_device(), address % 16
+            except RuntimeError:  # sparse or nested
+                return False
+            inputs.append(value)
+        elif kind in _value_types:
+            parts += kind, value  # True equals 1, but is no count
+        elif kind is tuple or kind is list or kind is Groups:
+            items = value.flat() if kind is Groups else value
+            parts += kind, len(items)
+            if not _describe(items, parts, inputs, bases):
+                return False
         else:
-            parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
-    if w is None or (x.data_ptr() | w.data_ptr()) % 16 or (out is not None and not _is_apart(out, inputs)):
-        return None
-    return tuple(parts)
-
-
-def _is_apart(out: Tensor, inputs: tuple[Tensor | None, ...]) -> bool:
-    """Whether `out` is aligned and in an allocation of its own. Within one, overlap takes a closer look."""
-    storage = out.untyped_storage()
-    start = storage.data_ptr()
-    end = start + storage.nbytes()
-    for tensor in inputs:
-        if tensor is not None and start <= tensor.data_ptr() < end:
             return False
-    return out.data_ptr() % 16 == 0
+    return True
 
 
-def _is_watched() -> bool:
+def _is_intercepted() -> bool:
     return bool(
         torch.is_autocast_enabled("cuda")
         or torch._C._len_torch_dispatch_stack()

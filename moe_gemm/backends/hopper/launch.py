@@ -1,7 +1,7 @@
 """Launches of the Hopper kernel over one plan. Every tensor is already aligned."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,12 +20,13 @@ from moe_gemm.backends.hopper.variant import (
     Operand,
     Promotion,
     Tile,
+    halves_last_wave,
     kernel,
     promotion,
     store_lines,
 )
 from moe_gemm.backends.layout import is_row_major, row_major_view
-from moe_gemm.backends.structs import Launch, Matrix, Plan, Reals
+from moe_gemm.backends.structs import Matrix, Plan, Reals
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.kernel import address
 
@@ -96,7 +97,6 @@ class Launcher:
     plan: Plan
     sms: int
     live_rows: int  # how many of the rows are expected to be in groups
-    emit: Callable[[Launch], None]
 
     def linear(
         self,
@@ -141,7 +141,7 @@ class Launcher:
     ) -> None:
         """out = activation(x @ w_in.T * row_scale + w_in_bias); in FP8 with 1 x 128 blocks if given `out_scale`.
 
-        `preactivation` receives the activation's argument, always with the gate half first.
+        `out_scale` is column-major. `preactivation` receives the activation's argument, with the gate half first.
         """
         weights, activation, interleaved = experts.w_in, experts.fused_activation, experts.interleaved
         gate: Gate = "Split" if activation.gated else "None"
@@ -171,7 +171,8 @@ class Launcher:
             promotion=promotion_of(scales),
         )
         params.out = maps.ragged_store_map(out, store_lines(job, tile))
-        params.quantized, params.quantized_scales = Matrix.of(out), Matrix.of(out_scale)
+        if out_scale is not None:
+            params.quantized, params.quantized_scales = Matrix.of(out), Matrix.of(out_scale.mT)
         if preactivation is not None:
             params.saves_preactivation = True
             for i, part in enumerate(preactivation.split(out.shape[1], dim=1)):
@@ -225,5 +226,6 @@ class Launcher:
             most_row_tiles = min(params.rows, groups + params.rows // self.plan.tile_rows)
         else:
             most_row_tiles = groups * -(-params.rows // tile.rows)
-        clusters = min(self.sms // tile.cluster, most_row_tiles * params.col_tiles)
-        self.emit(Launch(kernel(job, tile), self.device, clusters * tile.cluster, params))
+        most_tiles = most_row_tiles * params.col_tiles * (2 if halves_last_wave(job, tile) else 1)
+        clusters = min(self.sms // tile.cluster, most_tiles)
+        kernel(job, tile).launch(self.device, clusters * tile.cluster, params)

@@ -11,11 +11,11 @@ from moe_gemm.backends.hopper import tiles
 from moe_gemm.backends.hopper.launch import Launcher, Rows
 from moe_gemm.backends.hopper.prefetch import prefetch_for
 from moe_gemm.backends.hopper.routing import Indices, combine, sort_slots
+from moe_gemm.backends.hopper.scale_layout import empty_by_step, scales_for
 from moe_gemm.backends.hopper.variant import Tile
 from moe_gemm.backends.layout import aligned, has_aligned_strides, is_row_major, row_major_view
-from moe_gemm.backends.plan import setup_launch
+from moe_gemm.backends.plan import write_plan
 from moe_gemm.backends.quantize import quantize, quantize_job
-from moe_gemm.backends.structs import Launch
 from moe_gemm.groups import Groups
 from moe_gemm.runtime.device import device_of
 from moe_gemm.runtime.device_errors import raise_recorded
@@ -49,11 +49,17 @@ def prepare(experts: Experts, rows: int, index_memory: Tensor) -> tuple[Launcher
     sms, live_rows = device.usable_sms(experts.num_sms), min(rows, experts.expected_rows or rows)
     first, second = tiles.for_layer(live_rows, experts, sms)
     indices = Indices(index_memory, experts.w_out.shape[0], min(first.rows, second.rows))
-    return Launcher(device, indices.plan, sms, live_rows, Launch.run), indices, first, second
+    return Launcher(device, indices.plan, sms, live_rows), indices, first, second
 
 
 def _route(
-    launcher: Launcher, indices: Indices, x: Tensor, routing: Tensor | Groups, weights: Tensor | None, experts: Experts
+    launcher: Launcher,
+    indices: Indices,
+    tile: Tile,
+    x: Tensor,
+    routing: Tensor | Groups,
+    weights: Tensor | None,
+    experts: Experts,
 ) -> tuple[Rows, Tensor | None]:
     """Writes the plan, and `weights` in row order if given. Returns the first GEMM's rows, and their FP8 scales."""
     device, fp8 = launcher.device, experts.fp8
@@ -63,8 +69,13 @@ def _route(
     if isinstance(routing, Groups):
         if fp8 is not None and scale is None:
             values, scale = quantize(x, fp8.row_block)
-        setup_launch(device, routing, rows, indices.plan, prefetch=prefetch).run()
-        return Rows(values), scale
+        usable, transpose = None, None
+        if scale is not None:
+            usable, transpose = scales_for(
+                tile, scale, launcher.live_rows, indices.plan.groups, experts.preactivation_width
+            )
+        write_plan(device, routing, rows, indices.plan, prefetch=prefetch, transpose=transpose)
+        return Rows(values), usable
     if fp8 is not None and scale is None:
         values, scale = empty_quantized(x, fp8.row_block)
         job = quantize_job(x[None], fp8.row_block, values, scale)
@@ -92,12 +103,12 @@ def forward(
     rows = x.shape[0] if isinstance(routing, Groups) else routing.numel()
     launcher, indices, first, second = prepare(experts, rows, index_memory)
     sorts_weights = experts.weights_on_input or preactivation is not None
-    tokens, x_scale = _route(launcher, indices, x, routing, weights if sorts_weights else None, experts)
+    tokens, x_scale = _route(launcher, indices, first, x, routing, weights if sorts_weights else None, experts)
 
     fp8, width = experts.fp8, experts.w_out.shape[2]
     by_block = fp8 is not None and fp8.row_block is not None
     hidden = x.new_empty(rows, width, dtype=FP8 if by_block else experts.dtype)
-    hidden_scale = x.new_empty(rows, block_count(width), dtype=torch.float32) if by_block else None
+    hidden_scale = empty_by_step(x, rows, block_count(width)) if by_block else None
     launcher.activate(
         first,
         tokens,

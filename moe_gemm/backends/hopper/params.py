@@ -5,6 +5,7 @@ from ctypes import c_float, c_int, c_int64, c_void_p
 
 import torch
 
+from moe_gemm.backends.hopper.scale_layout import is_by_step
 from moe_gemm.backends.hopper.variant import PANEL_ROWS
 from moe_gemm.backends.structs import Matrix, Plan, Reals
 from moe_gemm.runtime.tensor_map import TensorMap, tensor_map
@@ -19,11 +20,11 @@ class ActivationParams(ctypes.Structure):
 
 
 class RowScales(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("row_stride", c_int64), ("step_stride", c_int64))
+    _fields_ = (("data", c_void_p), ("row_stride", c_int64), ("step_stride", c_int64), ("in_bulk", c_int))
 
     @classmethod
     def of(cls, scale: torch.Tensor) -> "RowScales":
-        return cls(scale.data_ptr(), *scale.stride())
+        return cls(scale.data_ptr(), *scale.stride(), in_bulk=is_by_step(scale))
 
 
 class WeightScales(ctypes.Structure):
@@ -74,7 +75,7 @@ class GemmParams(ctypes.Structure):
         ("saves_preactivation", c_int),
         ("plan_is_old", c_int),
         ("evicts_a", c_int),
-        ("_padding", ctypes.c_char * 16),  # tensor maps align the struct to 64 bytes
+        ("_padding", ctypes.c_char * 8),  # tensor maps align the struct to 64 bytes
     )
 
 
@@ -84,11 +85,8 @@ def _stride(tensor: torch.Tensor, axis: int) -> int:
 
 
 def _map(tensor: torch.Tensor, sizes: tuple[int, int], outer_stride: int, box_rows: int, shift: int = 0) -> TensorMap:
-    item_bytes, stride = tensor.element_size(), _stride(tensor, -2)
-    base = tensor.data_ptr() - shift * stride * item_bytes
-    return tensor_map(
-        tensor.get_device(), base, item_bytes, (tensor.shape[-1], *sizes), (stride, outer_stride), box_rows
-    )
+    shape, strides = (tensor.shape[-1], *sizes), (_stride(tensor, -2), outer_stride)
+    return tensor_map(tensor.get_device(), tensor.data_ptr(), tensor.element_size(), shape, strides, box_rows, shift)
 
 
 def stacked_map(matrices: torch.Tensor, box_rows: int = PANEL_ROWS) -> TensorMap:

@@ -49,6 +49,8 @@ class Tile:
     @property
     def box_rows(self) -> int:
         """The rows of B in one TMA copy: fewer read less past a group's end, but take more instructions."""
+        if self.b_on_m:
+            return PANEL_ROWS
         return 32 if self.width % 32 == 0 and self.width > 64 else 16
 
 
@@ -77,11 +79,17 @@ def store_lines(job: Job, tile: Tile) -> int:
     return 32 if job.epilogue == "QuantizingEpilogue" and not tile.b_on_m else STORE_LINES
 
 
+def halves_last_wave(job: Job, tile: Tile) -> bool:
+    """Whether idle SMs take half the rows of the last tiles, which helps only where time grows with the rows."""
+    needs_whole_rows = tile.b_on_m and job.activation != "void"  # see `Share`
+    return job.ragged == "Rows" and tile.width > PANEL_ROWS and not needs_whole_rows
+
+
 def _shared_memory(job: Job, tile: Tile) -> tuple[int, int]:
     """The most stages that fit, and the size of `Shared` with them."""
-    scale_bytes = 4 * (tile.width + (4 if tile.b_on_m else 16)) if job.promotion == "Scaled" else 0
+    scale_bytes = 4 * (tile.width + 32 + (4 if tile.b_on_m else 0)) if job.promotion == "Scaled" else 0
     stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES + scale_bytes + 16
-    other_bytes = tile.consumers * _STORE_BUFFERS * store_lines(job, tile) * LINE_BYTES + scale_bytes + _QUEUE_BYTES
+    other_bytes = tile.consumers * _STORE_BUFFERS * store_lines(job, tile) * LINE_BYTES + _QUEUE_BYTES
     stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
     return stages, -(-(stages * stage_bytes + other_bytes) // 1024) * 1024
 
@@ -102,6 +110,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "PROMOTION": job.promotion,
         "B_ON_M": int(tile.b_on_m),
         "MULTICAST": tile.multicast,
+        "HALVES_LAST_WAVE": int(halves_last_wave(job, tile)),
         "CLUSTERED": tile.cluster - 1,
         "CONSUMERS": tile.consumers,
         "ATOMS": tile.atoms,
