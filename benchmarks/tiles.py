@@ -20,12 +20,12 @@ from moe_gemm.ops import shortcut
 # The library's candidates, and others that it could have had.
 TILES = (
     *tiles.GEMM_TILES["None"],
-    *(
-        t
-        for t in (Tile(1, 1, 128), Tile(2, 1, 64), Tile(2, 1, 256), Tile(2, 1, 128, "B"), Tile(2, 2, 128, "A", 8))
-        if t not in tiles.GEMM_TILES["None"]
-    ),
+    Tile(2, 1, 64),
+    Tile(2, 1, 256),
+    Tile(2, 1, 128, "B"),
+    Tile(2, 2, 128, "A", 8),
 )
+_SHIPPED = len(tiles.GEMM_TILES["None"])
 _CALLS = 4
 _POOL_ELEMENTS = 2**30  # weights are cut from it at a different place for each call, so that none are in L2
 
@@ -47,7 +47,7 @@ def random_problem(seed: int) -> tuple[workloads.Model, int]:
 def measure(seed: int, pool: torch.Tensor) -> Sample:
     model, tokens = random_problem(seed)
     shape = (model.experts, model.intermediate, model.hidden)
-    step = (len(pool) - math.prod(shape)) // (_CALLS - 1) // 8 * 8
+    step = (len(pool) - math.prod(shape)) // (_CALLS - 1) // 256 * 256  # aligned as torch's allocator would
     weights = [pool[i * step :][: math.prod(shape)].view(shape) for i in range(_CALLS)]
     sizes = workloads.routed_sizes(model, tokens, pool.device)
     x = workloads.random_rows(tokens * model.top_k, model.hidden, pool.device)
@@ -65,35 +65,38 @@ def measure(seed: int, pool: torch.Tensor) -> Sample:
     return cost.Shape(len(x), model.experts, model.intermediate, 2 * model.hidden), list(times.values())
 
 
-def losses(samples: Sequence[Sample], sms: int) -> list[float]:
-    """For each shape, the share of time that the library's choice takes beyond the best tile's."""
-    return [times[TILES.index(tiles.for_gemm(*shape, sms, "None"))] / min(times) - 1 for shape, times in samples]
+def losses(samples: Sequence[Sample], sms: int, rivals: int) -> list[float]:
+    """For each shape, the share of time that the library's choice takes beyond the best of the first `rivals` tiles."""
+    chosen = [times[TILES.index(tiles.for_gemm(*shape, sms, "None"))] for shape, times in samples]
+    return [time / min(times[:rivals]) - 1 for time, (_, times) in zip(chosen, samples, strict=True)]
 
 
 def fit(samples: Sequence[Sample], sms: int) -> cost.Rates:
-    """The rates that best predict the times, and above all how the tiles compare on each shape."""
+    """The rates that best predict how the tiles compare on each shape, and above all avoid costly choices."""
     from scipy.optimize import least_squares
 
     def errors(logarithms: Sequence[float]) -> list[float]:
         rates, result = cost.Rates(*map(math.exp, logarithms)), []
         for shape, times in samples:
+            guesses = [cost.cycles(tile, shape, sms, rates=rates) / cost.CYCLES_PER_MICROSECOND for tile in TILES]
             # Only the tiles in the running matter.
-            close = [(t, time) for t, time in zip(TILES, times, strict=True) if time < 1.4 * min(times)]
-            predicted = [cost.cycles(t, shape, sms, rates=rates) / cost.CYCLES_PER_MICROSECOND for t, _ in close]
-            ratios = [math.log(guess / time) for guess, (_, time) in zip(predicted, close, strict=True)]
+            ratios = [math.log(g / time) for g, time in zip(guesses, times, strict=True) if time < 1.25 * min(times)]
             shared = statistics.fmean(ratios)
-            result += [shared / 2, *(ratio - shared for ratio in ratios)]
+            # A smooth stand-in for choosing the lowest guess.
+            odds = [(min(guesses[:_SHIPPED]) / guess) ** 100 for guess in guesses[:_SHIPPED]]
+            loss = statistics.fmean([(time / min(times[:_SHIPPED]) - 1) ** 2 for time in times[:_SHIPPED]], odds)
+            result += [shared / 5, *(ratio - shared for ratio in ratios), 3 * math.sqrt(loss + 1e-6)]
         return result
 
     start = [math.log(rate) for rate in cost.RATES]
-    best = least_squares(errors, start, bounds=([x - 1 for x in start], [x + 1 for x in start])).x
+    best = least_squares(errors, start, diff_step=1e-2, bounds=([x - 1 for x in start], [x + 1 for x in start])).x
     return cost.Rates(*(float(f"{math.exp(x):.3g}") for x in best))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--seeds", type=int, nargs=2, default=(1000, 1100), help="a range; the model was fitted to 0 240"
+        "--seeds", type=int, nargs=2, default=(1000, 1100), help="a range; the model was fitted to 0 800"
     )
     parser.add_argument("--fit", action="store_true", help="also print rates fitted to these shapes")
     parser.add_argument("--json", type=Path, help="write the times to this file")
@@ -105,9 +108,13 @@ def main() -> None:
     if arguments.json:
         arguments.json.write_text(json.dumps(samples))
     sms = torch.cuda.get_device_properties().multi_processor_count
-    lost = losses(samples, sms)
-    print(f"{torch.cuda.get_device_name()}, {len(lost)} shapes")
-    print(f"The model's choice loses {statistics.fmean(lost):.1%} on average and {max(lost):.1%} at worst.")
+    print(f"{torch.cuda.get_device_name()}, {len(samples)} shapes")
+    for rivals in (_SHIPPED, len(TILES)):
+        lost = losses(samples, sms, rivals)
+        print(
+            f"To the best of {rivals} tiles, the model's choice loses {statistics.fmean(lost):.1%} on average and "
+            f"{max(lost):.1%} at worst. It loses over 10% on {sum(loss > 0.1 for loss in lost)} shapes."
+        )
     if arguments.fit:
         print(fit(samples, sms))
 

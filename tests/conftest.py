@@ -63,6 +63,6 @@ def hopper(gpu):
 def _large_tiles(monkeypatch):
     """Tests are too small to fill a GPU, and would all get the smallest tile. This lets their rows decide alone."""
     monkeypatch.setattr(tiles, "cycles", distance_by_rows)
-    monkeypatch.setattr(tiles, "for_gemm", tiles.for_gemm.__wrapped__)
+    monkeypatch.setattr(tiles, "_for_shape", tiles._for_shape.__wrapped__)
     monkeypatch.setattr(tiles, "_for_shapes", tiles._for_shapes.__wrapped__)
     monkeypatch.setattr(shortcut, "known", {})

@@ -1,26 +1,28 @@
 """Estimates a GEMM's time for a tile, from shapes alone. `python -m benchmarks.tiles` measures how well it chooses."""
 
 import math
+import statistics
 from typing import NamedTuple
 
-from moe_gemm.backends.hopper.prefetch import MOST_PREFETCHED_ROWS
-from moe_gemm.backends.hopper.variant import LINE_BYTES, PANEL_ROWS, Tile
+from moe_gemm.backends.hopper.variant import LINE_BYTES, PANEL_ROWS, Promotion, Tile
 
 
 class Rates(NamedTuple):
     """An H100's, fitted to measurements. Times are in cycles of a loaded SM."""
 
-    memory_bytes: float = 1970  # per cycle, from device memory
-    l2_bytes: float = 5820  # per cycle, to all SMs
-    sm_bytes: float = 56.7  # per cycle, into one SM
-    latency: float = 2020  # of a load, which the stages overlap
-    tile: float = 81  # between one tile's last step and the next one's first
-    stored: float = 0.025  # per result
-    late_start: float = 1200
-    cluster: float = 1510  # to start and end clusters
-    tail: float = 0.74  # the share of a tile by which the last block finishes late
-    overlap: float = 2.95  # the limits add as a norm of this order: infinity would be perfect overlap
-    launches: float = 8300
+    memory_bytes: float = 1980  # per cycle, from device memory
+    l2_bytes: float = 10900  # per cycle, to all SMs
+    sm_bytes: float = 60.9  # per cycle, into one SM
+    straddling: float = 0.573  # the extra load on L2 if rows do not start on its lines
+    latency: float = 2070  # of a load, which the stages overlap
+    claim: float = 1300  # of the next tile, which no tile can be shorter than
+    stored: float = 0.0377  # per result
+    overlap: float = 2.41  # the limits add as a norm of this order: infinity would be perfect overlap
+    drift: float = 0.325  # how fast waves of equal tiles lose their step
+    uneven_drift: float = 3.31  # and how much faster, by the spread of the tiles' times
+    consumer: float = 370  # to start and end a second one
+    cluster: float = 1890  # to start and end clusters
+    launches: float = 10100
 
 
 class Shape(NamedTuple):
@@ -32,41 +34,55 @@ class Shape(NamedTuple):
 
 RATES = Rates()
 CYCLES_PER_MICROSECOND = 1600
-# A routing's group sizes relative to their mean, one for each eighth of the groups: log-normal, with a sigma of 0.5.
-_SKEW = (0.418, 0.578, 0.705, 0.832, 0.973, 1.149, 1.402, 1.943)
-_STAGES_BYTES = 200 * 1024  # roughly, after the staging buffers
+_USUAL_TOP_K = 8
+# A routing's group sizes relative to their mean, one for each eighth of the groups: log-normal, with a sigma of 0.44.
+_SKEW = (0.469, 0.623, 0.742, 0.859, 0.987, 1.141, 1.360, 1.819)
 
 
-def _step_cycles(tile: Tile, width: float, block_scales: bool, rates: Rates) -> float:
-    panels = tile.consumers * tile.atoms
+def _live_groups(shape: Shape) -> float:
+    """So few rows are likely one token's, whose experts differ. Any further ones fall at random."""
+    distinct = max(1, min(shape.rows, shape.groups, _USUAL_TOP_K))
+    return shape.groups - (shape.groups - distinct) * (1 - 1 / shape.groups) ** max(0, shape.rows - distinct)
+
+
+def _tile_cycles(tile: Tile, rows: float, steps: int, sums: Promotion, rates: Rates) -> float:
+    width = min(tile.width, max(tile.width_step, rows * tile.width / tile.rows + tile.width_step / 2))
     # An MMA takes half a cycle per row of B, unless it waits for shared memory's 128 bytes a cycle.
-    mma = 4 * panels * max(width / 2, (PANEL_ROWS + width) / 4)
-    scale_reads = tile.consumers * width if block_scales and not tile.b_on_m else 0
-    stages = _STAGES_BYTES // ((panels * PANEL_ROWS + tile.width) * LINE_BYTES)
-    return max(mma + scale_reads, (panels * PANEL_ROWS + width) * LINE_BYTES / rates.sm_bytes, rates.latency / stages)
+    mma = 4 * tile.panels * max(width / 2, (PANEL_ROWS + width) / 4)
+    scale_reads = tile.consumers * width if sums == "Scaled" and not tile.b_on_m else 0
+    loads = (tile.panels * PANEL_ROWS + width) * LINE_BYTES / rates.sm_bytes
+    step = max(mma + scale_reads, loads, rates.latency / tile.shared_memory()[0])
+    return max(rates.claim, steps * step + rates.stored * width * tile.panels * PANEL_ROWS)
 
 
-def cycles(tile: Tile, shape: Shape, sms: int, block_scales: bool = False, rates: Rates = RATES) -> float:
-    """The combined time of three limits: the busiest SM, L2 and device memory."""
-    live = max(1.0, min(shape.rows, shape.groups * -math.expm1(-shape.rows / shape.groups)))
-    skew = _SKEW if shape.groups > 1 else (1.0,)
+def cycles(tile: Tile, shape: Shape, sms: int, sums: Promotion = "None", rates: Rates = RATES) -> float:
+    """The time of the waves of tiles, each limited by its SMs, by L2 and by device memory."""
+    live = _live_groups(shape)
+    sizes = [max(1.0, share * shape.rows / live) for share in (_SKEW if shape.groups > 1 else (1.0,))]
+    row_tiles = [math.ceil(size / tile.rows) for size in sizes]
     steps, col_tiles = math.ceil(shape.depth_bytes / LINE_BYTES), math.ceil(shape.cols / tile.cols)
-    tiles = busy = longest = l2_bytes = 0.0
-    for share in skew:
-        group_rows = max(1.0, share * shape.rows / live)
-        row_tiles = math.ceil(group_rows / tile.rows)
-        rows = group_rows / row_tiles
-        width = min(tile.width, max(tile.width_step, rows * tile.width / tile.rows + tile.width_step / 2))
-        results = width * tile.consumers * tile.atoms * PANEL_ROWS
-        time = steps * _step_cycles(tile, width, block_scales, rates) + rates.tile + rates.stored * results
-        count = live / len(skew) * row_tiles * col_tiles
-        tiles, busy, longest = tiles + count, busy + count * time, max(longest, time)
-        l2_bytes += count * (min(tile.cols, shape.cols) + rows) * shape.depth_bytes
-    clusters = sms // tile.cluster
-    sm_time = max(longest, busy / clusters + rates.tail * busy / tiles * min(1.0, tiles / clusters) ** 2)
+    tiles, rows = live * statistics.fmean(row_tiles) * col_tiles, sum(sizes) / sum(row_tiles)
+
+    times = [_tile_cycles(tile, size / count, steps, sums, rates) for size, count in zip(sizes, row_tiles, strict=True)]
+    time = statistics.fmean(times, row_tiles)
+    variance = statistics.fmean([(one / time - 1) ** 2 for one in times], row_tiles)
+    half = _tile_cycles(tile, rows / 2, steps, sums, rates) / _tile_cycles(tile, rows, steps, sums, rates)
+    if tile.multicast == "B" and 0 < shape.cols % tile.cols <= tile.cols // 2:  # the last columns' rows are divided
+        time *= 1 - (1 - half) / col_tiles
+        variance += (col_tiles - 1) * ((1 - half) / col_tiles) ** 2
+
+    def combined(first: float, second: float) -> float:
+        return float((first**rates.overlap + second**rates.overlap) ** (1 / rates.overlap))
+
+    l2_bytes = tiles * (shape.cols / col_tiles + rows) * shape.depth_bytes
+    l2_bytes *= 1 + rates.straddling * (shape.depth_bytes % LINE_BYTES > 0)
     memory_bytes = (live * shape.cols + shape.rows) * shape.depth_bytes + 2 * shape.rows * shape.cols
-    limits = (sm_time, l2_bytes / rates.l2_bytes, memory_bytes / rates.memory_bytes)
-    # Two consumers take all of an SM's registers, so their block cannot start beside one that prefetches weights.
-    late_start = rates.late_start if tile.consumers == 2 and shape.rows <= MOST_PREFETCHED_ROWS else 0
-    combined: float = sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
-    return combined + late_start + rates.cluster * (tile.cluster - 1) + rates.launches
+    waves = tiles / (sms // tile.cluster)
+    traffic = combined(l2_bytes / rates.l2_bytes, memory_bytes / rates.memory_bytes) / waves
+    whole_waves = math.ceil(waves) - 1
+    last = waves - whole_waves
+    last_time = combined(time * (half if last <= 0.5 and tile.can_be_halved else 1), last * traffic)
+    # A last wave that is not full costs more than its share, until the SMs have drifted apart.
+    in_step = math.exp(-whole_waves * (rates.drift + rates.uneven_drift * math.sqrt(variance)))
+    total = (waves - in_step * last) * combined(time, traffic) + in_step * last_time
+    return total + rates.consumer * (tile.consumers - 1) + rates.cluster * (tile.cluster - 1) + rates.launches

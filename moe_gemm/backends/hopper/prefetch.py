@@ -7,13 +7,13 @@ from moe_gemm.backends.structs import WeightPrefetch
 
 _BLOCKS = 64
 _BYTES = 10 << 20  # what memory delivers before the GEMM's first load
-MOST_PREFETCHED_ROWS = 32  # with more, the GEMM is long and the gain lost in it
+_MOST_ROWS = 32  # with more, the GEMM is long and the gain lost in it
 
 
 def prefetch_for(w: torch.Tensor, rows: int, all_sms: bool) -> WeightPrefetch:
     """For a GEMM of `rows` rows with `w`. The spare blocks spread out, so they are for calls that may use every SM."""
     groups, matrices = min(rows, w.shape[0]), row_major_view(w)
-    if not all_sms or rows > MOST_PREFETCHED_ROWS or matrices.stride(1) != matrices.shape[2]:
+    if not all_sms or rows > _MOST_ROWS or matrices.stride(1) != matrices.shape[2]:
         return WeightPrefetch()
     matrix_bytes = w.shape[1] * w.shape[2] * w.element_size()
     chunk_bytes = min(_BYTES // groups, matrix_bytes) // _BLOCKS // 128 * 128

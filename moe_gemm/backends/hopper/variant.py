@@ -15,6 +15,7 @@ STORE_LINES = 64
 _MOST_SHARED_BYTES = 227 * 1024
 _STORE_BUFFERS = 2
 _QUEUE_BYTES = 256
+_BARRIER_BYTES = 16  # of a stage
 
 Operand = Literal["None", "A", "B"]
 Gate = Literal["None", "Split", "Interleaved"]
@@ -28,7 +29,7 @@ class Tile:
     consumers: int  # warpgroups
     atoms: int  # panels of A per warpgroup
     width: int  # the most rows of B in a block's tile
-    multicast: Operand = "None"  # the operand that a cluster of two blocks shares
+    multicast: Operand = "None"  # what a cluster of two blocks shares; with "B", some tiles share A instead
     width_step: int = 16  # MMA widths are its multiples, and each one adds compile time
     b_on_m: bool = False  # for block scales: B takes the MMA's 64-row side
 
@@ -37,14 +38,18 @@ class Tile:
         return 1 if self.multicast == "None" else 2
 
     @property
+    def panels(self) -> int:
+        return self.consumers * self.atoms
+
+    @property
     def rows(self) -> int:
-        """The most rows of B in a cluster's tile."""
+        """The most rows of B in a tile of the plan."""
         return self.width * (2 if self.multicast == "A" else 1)
 
     @property
     def cols(self) -> int:
-        """The rows of A in a cluster's tile."""
-        return self.consumers * self.atoms * PANEL_ROWS * (2 if self.multicast == "B" else 1)
+        """The rows of A in a cluster's tile, if it shares `multicast`."""
+        return self.panels * PANEL_ROWS * (2 if self.multicast == "B" else 1)
 
     @property
     def box_rows(self) -> int:
@@ -52,6 +57,18 @@ class Tile:
         if self.b_on_m:
             return PANEL_ROWS
         return 32 if self.width % 32 == 0 and self.width > 64 else 16
+
+    @property
+    def can_be_halved(self) -> bool:
+        """Whether half the rows take less time. A narrow tile only waits for its weights."""
+        return self.width > max(PANEL_ROWS, self.width_step)
+
+    def shared_memory(self, scale_bytes: int = 0, store_lines: int = STORE_LINES) -> tuple[int, int]:
+        """The most stages that fit, and the size of `Shared` with them."""
+        stage_bytes = (self.panels * PANEL_ROWS + self.width) * LINE_BYTES + scale_bytes + _BARRIER_BYTES
+        other_bytes = self.consumers * _STORE_BUFFERS * store_lines * LINE_BYTES + _QUEUE_BYTES
+        stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
+        return stages, -(-(stages * stage_bytes + other_bytes) // 1024) * 1024
 
 
 @dataclass(frozen=True)
@@ -80,23 +97,14 @@ def store_lines(job: Job, tile: Tile) -> int:
 
 
 def halves_last_wave(job: Job, tile: Tile) -> bool:
-    """Whether idle SMs take half the rows of the last tiles, which helps only where time grows with the rows."""
-    needs_whole_rows = tile.b_on_m and job.activation != "void"  # see `Share`
-    return job.ragged == "Rows" and tile.width > PANEL_ROWS and not needs_whole_rows
-
-
-def _shared_memory(job: Job, tile: Tile) -> tuple[int, int]:
-    """The most stages that fit, and the size of `Shared` with them."""
-    scale_bytes = 4 * (tile.width + 32 + (4 if tile.b_on_m else 0)) if job.promotion == "Scaled" else 0
-    stage_bytes = (tile.consumers * tile.atoms * PANEL_ROWS + tile.width) * LINE_BYTES + scale_bytes + 16
-    other_bytes = tile.consumers * _STORE_BUFFERS * store_lines(job, tile) * LINE_BYTES + _QUEUE_BYTES
-    stages = (_MOST_SHARED_BYTES - other_bytes) // stage_bytes
-    return stages, -(-(stages * stage_bytes + other_bytes) // 1024) * 1024
+    """Whether idle SMs take half the rows of the last tiles."""
+    return job.ragged == "Rows" and tile.can_be_halved
 
 
 @functools.cache
 def kernel(job: Job, tile: Tile) -> Kernel:
-    stages, shared_bytes = _shared_memory(job, tile)
+    scale_bytes = 4 * (tile.width + 32 + (4 if tile.b_on_m else 0)) if job.promotion == "Scaled" else 0  # `ScaleRing`
+    stages, shared_bytes = tile.shared_memory(scale_bytes, store_lines(job, tile))
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[job.element],
         "OUTPUT": ELEMENTS[job.output],
