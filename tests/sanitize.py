@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import pytest
 import torch
 
 import moe_gemm
@@ -17,6 +18,7 @@ import test_experts  # noqa: E402
 import test_fp8  # noqa: E402
 import test_gemm  # noqa: E402
 import test_gradients  # noqa: E402
+import test_schedule  # noqa: E402
 import test_setup  # noqa: E402
 import test_wgrad  # noqa: E402
 
@@ -62,6 +64,8 @@ def fp8_gemm():
     for recipe, fast in (("row", False), ("row", True), ("block", False)):
         for sizes in ("decode", "small", "long"):
             test_fp8.test_gemm(GPU, test_fp8.SIZES[sizes], recipe, fast)
+    with pytest.MonkeyPatch.context() as patch:
+        test_schedule.test_block_scales_that_the_setup_kernel_transposes(GPU, patch, 656, "by row")
 
 
 def fp8_layer():

@@ -14,6 +14,7 @@ from support import assert_rows_close, gemm_float64, packed, poison_allocator, r
 SIZES = [1, 64, 65, 128, 0, 129, 200, 256, 300, 384, 449, 640, 17]
 DEPTH = 656
 TILES = [(sums, tile) for sums, candidates in tiles.GEMM_TILES.items() for tile in candidates]
+TILES += [("fast", tile) for tile in tiles.GEMM_TILES["None"]]
 
 
 def multiplier(sums, x, w, m_sizes, by_step=False):
@@ -25,7 +26,9 @@ def multiplier(sums, x, w, m_sizes, by_step=False):
     if sums == "Scaled" and by_step:
         x_scale = empty_by_step(x, *x_scale.shape).copy_(x_scale)
     exact = dequantize(x, x_scale, blocks[0], torch.float64), dequantize(w, w_scale, blocks[1], torch.float64)
-    return lambda **options: grouped_gemm_fp8(x, w, x_scale, w_scale, m_sizes, **options), *exact
+    return lambda **options: grouped_gemm_fp8(
+        x, w, x_scale, w_scale, m_sizes, fast_accum=sums == "fast", **options
+    ), *exact
 
 
 @pytest.mark.parametrize("n", [72, 264, 512, 712], ids="n={}".format)
@@ -34,13 +37,13 @@ def test_every_tile_on_every_number_of_sms(hopper, monkeypatch, sums, tile, n):
     monkeypatch.setattr(tiles, "for_gemm", lambda *_: tile)
     monkeypatch.setattr(shortcut, "known", {})
     rows = sum(SIZES)
-    # Magnitudes differ along every axis, so that no scale can stand in for another.
+    # Magnitudes differ from row to row, so that no scale can stand in for another.
     x = randn(rows + 5, DEPTH, device=hopper) * torch.rand(rows + 5, 1, device=hopper).add(0.1).bfloat16()
     w = randn(len(SIZES), n, DEPTH, device=hopper) * torch.linspace(0.01, 0.1, n, device=hopper).bfloat16()[:, None]
     bias = randn(len(SIZES), n, device=hopper, scale=0.3)
     gemm, x, w = multiplier(sums, x, w, torch.tensor(SIZES, device=hopper), by_step=n > 300)
     expected = gemm(bias=bias, num_sms=tile.cluster)  # a single cluster is never idle, so it halves no tile
-    assert_rows_close(expected, gemm_float64(x, w, packed(SIZES), bias))
+    assert_rows_close(expected, gemm_float64(x, w, packed(SIZES), bias), 2 if sums == "fast" else 1)
     expected[rows:] = 7
     for num_sms in (4, 6, 10, 14, 22, 34, 58, 94, None):
         assert torch.equal(gemm(bias=bias, num_sms=num_sms, out=torch.full_like(expected, 7)), expected), num_sms

@@ -155,8 +155,8 @@ class MainLoop {
       promoter.add(atom, acc.sums[atom], products.sums[0]);
       acc.fence();
     };
-    // Leaves the last atom's MMAs in flight.
-    const auto start_step = [&](bool has_next) {
+    // Leaves the last atom's MMAs in flight. Returns whether the next stage has arrived, which warps can disagree on.
+    const auto start_step = [&] {
 #pragma unroll
       for (int atom = 0; atom < Atoms; ++atom) {
         if (atom > 0) promote(atom - 1);
@@ -170,24 +170,21 @@ class MainLoop {
       }
       previous = stage.index, holds_previous = true;
       ++stage;
-      if (has_next && !s.stages.full[stage.index].test_wait(stage.phase)) {
-        // The loads are behind, so they need this stage sooner.
-        cute::warpgroup_wait<0>();
-        release_previous();
-        s.stages.full[stage.index].wait(stage.phase);
-      }
-      compiler_fence();
       // From the last descriptors: ptxas would put off deriving them from the index until they are needed.
       operands = operands.moved(stage.index ? 1 : 1 - C::kStages);
+      return s.stages.full[stage.index].test_wait(stage.phase);
     };
     s.stages.full[stage.index].wait(stage.phase);
-    compiler_fence();
     // With the first step apart, the loop turns while MMAs run too. ptxas keeps instructions in their basic block.
-    start_step(work.steps > 1);
+    bool ready = start_step();
 #pragma unroll 1
     for (int left = work.steps - 1; left > 0; --left) {
       promote(Atoms - 1);
-      start_step(left > 1);
+      if (!ready) {
+        release_previous();  // the loads are behind, so they need it now
+        s.stages.full[stage.index].wait(stage.phase);
+      }
+      ready = start_step();
     }
     cute::warpgroup_wait<0>();
     release_previous();

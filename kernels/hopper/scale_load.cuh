@@ -18,7 +18,7 @@ struct ScaleLoad {
 // One warp copies them, a row per lane. As in Gather, every copy keeps an address register of its own.
 //
 // Each such instruction holds up the consumers' MMAs by about 1% of a step, so one bulk copy brings the rows' scales
-// if their layout allows.
+// if their layout allows. It takes whole 16 bytes, so it may read a few scales on either side, but cannot fault.
 template <class C>
 class ScaleLoad<C, true> {
   using Ring = ScaleRing<C>;
