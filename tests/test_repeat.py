@@ -111,6 +111,17 @@ def test_a_call_that_does_more_than_launch_is_not_repeated(name, mode):
         assert watched(UNREPEATABLE[name], torch.ones(4)) is None
 
 
+def test_a_call_that_frees_large_scratch_on_the_way_is_not_repeated(monkeypatch):
+    def chain(x):
+        for _ in range(3):
+            x = copy(x.new_empty(4), x)
+        return x
+
+    assert watched(chain, torch.ones(4)) is not None
+    monkeypatch.setattr(repeat, "_MOST_POOLED_BYTES", 8)
+    assert watched(chain, torch.ones(4)) is None
+
+
 def test_an_error_ends_the_watch():
     with pytest.raises(IndexError):
         watched(lambda x: x[9], torch.ones(4))

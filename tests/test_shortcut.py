@@ -156,7 +156,7 @@ def test_views_of_one_tensor_may_become_two_tensors(hopper):
         other = make_layer(hopper) if second_is_foreign else weights
         return function, tokens, weights | {"w_in": (weights["w_in"][:, :136], other["w_in"][:, 136:])}
 
-    assert count_repeats([pair_of_views(foreign) for foreign in (False, False, False, True, True, False)]) == 3
+    assert count_repeats([pair_of_views(foreign) for foreign in (False, False, False, True, True, False)]) == 2
 
 
 def test_a_warm_call_still_checks_what_its_signature_leaves_open(hopper):
@@ -205,3 +205,31 @@ def test_threads_share_a_signature_on_their_own_streams(hopper):
         thread.join()
     torch.cuda.synchronize()
     assert [sum(torch.equal(y, e) for y in ys) for ys, e in zip(results, expected, strict=True)] == [200] * 4
+
+
+def test_a_warm_call_needs_no_more_memory_than_a_first(hopper):
+    function, _, weights = fp8_layer(hopper, None)
+    x, ids = randn(2**16, 256, device=hopper), torch.randint(6, (2**16, 2), device=hopper)
+    topk_weights, peaks = torch.rand(ids.shape, device=hopper), []
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        function(x.repeat(2, 1), ids.repeat(2, 1), topk_weights.repeat(2, 1), **weights)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert max(peaks) <= peaks[0] + 2**22
+
+
+def test_a_call_that_cannot_be_repeated_is_watched_once(hopper):
+    memory, (_, w, m_sizes) = randn(ROWS, K + N, device=hopper), operands(hopper)
+    with mock.patch.object(shortcut, "watch", side_effect=shortcut.watch) as spy:
+        for _ in range(5):
+            y = grouped_gemm(memory[:, :K], w, m_sizes, out=memory[:, K:])
+    assert spy.call_count == 1
+    assert torch.equal(y[: m_sizes.sum()], grouped_gemm(memory[:, :K], w, m_sizes)[: m_sizes.sum()])
+
+
+def test_each_function_has_its_own_share_of_recompilations():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for function, args, kwargs in (call(torch.device("cpu")) for call in (gemm, dgrad, wgrad, quantizer)):
+            compiled = torch.compile(function, backend="eager", fullgraph=True)
+            assert_same(compiled(*args, **kwargs), function(*args, **kwargs))

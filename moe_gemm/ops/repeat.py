@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,8 +27,9 @@ class _Watcher(_python_dispatch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.allocations: list[range] = []
-        self.computed = False
-        self._results: list[object] = []  # held, so that no address is used twice
+        self.is_repeatable = True
+        self._small: list[Tensor] = []  # held, so that no address is used twice
+        self._large: list[weakref.ref[torch.UntypedStorage]] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -47,12 +49,26 @@ class _Watcher(_python_dispatch.TorchDispatchMode):
             with self.watching():
                 return IMPLEMENTATIONS[op](*args)
         result = op(*args, **(kwargs or {}))
-        self._results.append(result)
         if op is torch.ops.aten.new_empty.default:
-            self.allocations.append(_addresses(result))
-        elif not op.is_view and op not in _HARMLESS_OPS:
-            self.computed = True
+            self._note_allocation(result)
+        elif op not in _HARMLESS_OPS and not (op.is_view and _shares_memory(result, args[0])):
+            self.is_repeatable = False
         return result
+
+    def _note_allocation(self, tensor: Tensor) -> None:
+        # A repeat holds all its memory at once, so it would need more than a call that frees some on the way.
+        if any(storage() is None for storage in self._large):
+            self.is_repeatable = False
+        self.allocations.append(_addresses(tensor))
+        if tensor.nbytes > _MOST_POOLED_BYTES:
+            self._large.append(weakref.ref(tensor.untyped_storage()))
+        else:
+            self._small.append(tensor)
+
+
+def _shares_memory(view: object, base: Tensor) -> bool:
+    """Ops such as `contiguous` and `to` count as views, but may copy."""
+    return not isinstance(view, Tensor) or view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
 
 
 def _addresses(tensor: Tensor) -> range:
@@ -136,7 +152,7 @@ def watch(call: Callable[[], Any], inputs: Sequence[Tensor], out: Tensor | None)
     watcher = _Watcher()
     with recorded() as recording, watcher.watching():
         result = call()
-    if watcher.computed or (out is not None and result is not out) or not all(tensor.numel() for tensor in inputs):
+    if not watcher.is_repeatable or (out is not None and result is not out) or not all(map(torch.numel, inputs)):
         return result, None
     index = next((i for i, tensor in enumerate(inputs) if tensor is out), None)
     try:

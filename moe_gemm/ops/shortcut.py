@@ -1,6 +1,6 @@
 """Lets a warm eager call without gradients skip its checks, the dispatcher and the choice of kernels.
 
-All of those depend only on a call's signature, so a call that has passed them vouches for later ones like it.
+Those depend only on a call's signature and on how its tensors overlap, so one call vouches for later ones like it.
 """
 
 import enum
@@ -40,14 +40,15 @@ def repeated_when_warm(*value_types: type) -> Callable[[Callable[Arguments, Resu
     _value_types.update(value_types)
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if torch.compiler.is_compiling() or _is_intercepted():
                 return function(*args, **kwargs)
             result: Result = _call(function, args, kwargs)
             return result
 
-        return call
+        # torch.compile counts recompilations by code object, so each function needs its own.
+        call.__code__ = call.__code__.replace(co_name=function.__name__)
+        return functools.wraps(function)(call)
 
     return decorate
 
@@ -59,13 +60,13 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if not _describe((*args, *kwargs.values()), parts, inputs, bases):
         return function(*args, **kwargs)
     entry = known.get(signature := tuple(parts))
-    if isinstance(entry, Repeat) and entry.suits(bases):
-        result = entry(inputs, bases)
+    if isinstance(entry, Repeat):
+        result = entry(inputs, bases) if entry.suits(bases) else None
         return function(*args, **kwargs) if result is None else result
+    if entry is _State.UNREPEATABLE:
+        return function(*args, **kwargs)
     if entry is None:
         result, entry = function(*args, **kwargs), _State.SEEN
-    elif entry is _State.UNREPEATABLE:
-        return function(*args, **kwargs)
     else:
         result, repeat = watch(lambda: function(*args, **kwargs), inputs, kwargs.get("out"))
         entry = repeat or _State.UNREPEATABLE
@@ -87,6 +88,8 @@ def _describe(values: Iterable[Any], parts: list[object], inputs: list[Tensor], 
                 bases.append(address := value.data_ptr())
                 parts += value.shape, value.stride(), value.dtype, value.get_device(), address % 16
             except RuntimeError:  # sparse or nested
+                return False
+            if not address:  # empty, or without memory
                 return False
             inputs.append(value)
         elif kind in _value_types:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver
@@ -37,7 +38,7 @@ def _address_fields(kind: Any, start: int = 0) -> tuple[tuple[int, Any], ...]:
         item = kind._type_
         parts = ((item, i * ctypes.sizeof(item)) for i in range(kind._length_))
     elif issubclass(kind, ctypes.Structure):
-        parts = ((field[1], getattr(kind, field[0]).offset) for field in kind._fields_)
+        parts = ((member[1], getattr(kind, member[0]).offset) for member in kind._fields_)
     return tuple(found for part, offset in parts for found in _address_fields(part, start + offset))
 
 
@@ -49,6 +50,23 @@ def _relocation(address: int, regions: Sequence[Region]) -> tuple[int, int]:
     raise UnrepeatableError
 
 
+@dataclass
+class _Followers:
+    """The pointers and tensor maps that follow one base, each with its offset, and the address that they have now."""
+
+    pointers: list[tuple[memoryview, int, int]] = field(default_factory=list)
+    maps: list[tuple[Any, int]] = field(default_factory=list)
+    address: int | None = None
+
+    def move(self, address: int) -> None:
+        self.address = None  # in case this is interrupted
+        for words, index, offset in self.pointers:
+            words[index] = address + offset
+        for tensor_map, offset in self.maps:
+            checked(driver.cuTensorMapReplaceAddress(tensor_map, address + offset))
+        self.address = address
+
+
 class Replay:
     """Keeps the launches' parameters, and rewrites their addresses in place. One thread may run it at a time."""
 
@@ -57,8 +75,7 @@ class Replay:
             raise UnrepeatableError
         self.device = recording.launches[0].device
         self._stream: int | None = None
-        self._pointers: list[tuple[memoryview, int, int, int]] = []
-        self._maps: list[tuple[Any, int, int]] = []
+        self._followers = [_Followers() for _ in range(1 + max(region.base for region in regions))]
         self._launches: list[tuple[Any, Any, int]] = []
         self._memory: list[object] = []
         for _, function, config, params in recording.launches:
@@ -82,9 +99,11 @@ class Replay:
             if kind is TensorMap:
                 address, map_base = recording.map_origins[ctypes.string_at(start + offset, ctypes.sizeof(kind))]
                 base, distance = _relocation(address, regions)
-                self._maps.append((driver.CUtensorMap(_ptr=start + offset), base, distance + map_base - address))
+                tensor_map = driver.CUtensorMap(_ptr=start + offset)
+                self._followers[base].maps.append((tensor_map, distance + map_base - address))
             else:
-                self._pointers.append((words, first, *_relocation(content[0], regions)))
+                base, distance = _relocation(content[0], regions)
+                self._followers[base].pointers.append((words, first, distance))
         # An address that is passed as an integer would stay behind.
         if any(word in region.addresses for word in others.values() if word for region in regions):
             raise UnrepeatableError
@@ -96,10 +115,9 @@ class Replay:
             self._stream = stream
             for config, _, _ in self._launches:
                 config.hStream = driver.CUstream(stream)
-        for words, index, base, offset in self._pointers:
-            words[index] = bases[base] + offset
         with self.device:
-            for tensor_map, base, offset in self._maps:
-                checked(driver.cuTensorMapReplaceAddress(tensor_map, bases[base] + offset))
+            for followers, address in zip(self._followers, bases, strict=True):
+                if followers.address != address:
+                    followers.move(address)
             for config, function, arguments in self._launches:
                 checked(driver.cuLaunchKernelEx(config, function, arguments, 0))
