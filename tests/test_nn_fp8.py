@@ -127,6 +127,16 @@ def test_state_dict_round_trips_through_a_module_built_on_meta(recipe, assign, p
         saved = target.state_dict()
 
 
+@pytest.mark.parametrize("width", [128, 144, 224])
+def test_one_module_loads_one_grid_and_two_in_turn(width):
+    target = fresh("fp8_block", width)
+    for pair in (True, False, True, True, False):
+        layer, inputs = sample(width=width, pair=pair)
+        source = MoEExperts.from_weights(**layer).quantize("fp8_block")
+        target.load_state_dict(source.state_dict())
+        assert_rows_close(target(*inputs), source(*inputs))
+
+
 @pytest.mark.parametrize("pair", [False, True])
 def test_per_tensor_scales_load_as_row_scales(pair):
     layer, inputs = sample(pair=pair)

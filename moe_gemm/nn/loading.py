@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from moe_gemm.backends.fp8 import BLOCK, block_count
-from moe_gemm.nn.gate_up import hold, parts_of
+from moe_gemm.nn.gate_up import GateUp, hold, parts_of
 from moe_gemm.nn.quantization import is_fp8, quantization_of
 
 if TYPE_CHECKING:
@@ -27,11 +27,12 @@ def fit_state_dict(experts: "MoEExperts", state: dict[str, Any], prefix: str) ->
         if not isinstance(getattr(experts, name), torch.Tensor) or not all(key in state for key in keys):
             continue
         if name == "w_in_scale" and experts.quantization == "fp8_block" and not _grids_join(experts, prefix):
-            shape = (experts.num_experts, block_count(experts.intermediate_size), block_count(experts.hidden_size))
-            hold(experts, name, *(parts_of(experts.w_in_scale)[0].new_empty(shape) for _ in keys))
+            _hold_grids(experts, 2)
         else:
             joined = torch.stack([state.pop(key) for key in keys], dim=2 if experts.interleaved else 1)
             state[prefix + name] = joined.flatten(1, 2)
+    if prefix + "w_in_scale" in state and _keeps_two_grids(experts):
+        _hold_grids(experts, 1)
 
 
 def _keys(key: str) -> list[str]:
@@ -79,3 +80,16 @@ def _grids_join(experts: "MoEExperts", prefix: str) -> bool:
             "build the module with interleaved=False"
         )
     return experts.intermediate_size % BLOCK == 0
+
+
+def _keeps_two_grids(experts: "MoEExperts") -> bool:
+    """Whether one `w_in` has a pair of block grids that do not join, as after loading such a pair."""
+    paired = isinstance(experts.w_in_scale, GateUp) and not isinstance(experts.w_in, GateUp)
+    return paired and experts.quantization == "fp8_block" and experts.intermediate_size % BLOCK != 0
+
+
+def _hold_grids(experts: "MoEExperts", count: int) -> None:
+    """Makes room for one grid over all of a gated `w_in`, or for one over each half."""
+    rows = 2 * experts.intermediate_size // count
+    shape = (experts.num_experts, block_count(rows), block_count(experts.hidden_size))
+    hold(experts, "w_in_scale", *(parts_of(experts.w_in_scale)[0].new_empty(shape) for _ in range(count)))
