@@ -9,6 +9,7 @@ from decoding import Decoder, TimedStreamer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import moe_gemm
+from moe_gemm.integrations.transformers.guards import dispatches
 
 CHECKPOINT = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # That checkpoint's architecture. With no end-of-text token, a random model always runs for the full length.
@@ -137,6 +138,9 @@ def main() -> None:
             model, tokenizer, prompt = load(args.model, args.prompt, device)
         except OSError as error:
             raise SystemExit(f"Cannot load {args.model}: {error}\nPass --random-weights to run offline.") from error
+        # transformers accepts any experts implementation for a dense model, whose times would say nothing.
+        if not any(map(dispatches, model.modules())):
+            raise SystemExit(f"{args.model} has no experts that moe_gemm can run; see docs/transformers.md.")
         printer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         print(f"\n> {args.prompt}\n")
 

@@ -99,6 +99,14 @@ def test_recurrent_state_is_refused(generate):
         generate.Decoder(model, torch.zeros(1, 4, dtype=torch.int64), 4)
 
 
+def test_a_dense_model_is_refused(generate, monkeypatch):
+    dense = small_model("qwen3_moe", mlp_only_layers=list(range(8)))
+    monkeypatch.setattr(generate, "load", lambda *_: (dense, None, None))
+    monkeypatch.setattr(sys, "argv", ["generate.py", "--model=dense", "--device=cpu"])
+    with pytest.raises(SystemExit, match="dense has no experts"):
+        generate.main()
+
+
 def test_the_command_with_random_weights(generate, place, monkeypatch, capsys):
     shrink(generate)
     monkeypatch.setattr(sys, "argv", ["generate.py", "--random-weights", "--max-new-tokens=4", f"--device={place}"])
