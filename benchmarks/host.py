@@ -35,6 +35,8 @@ def layer_calls(model: workloads.Model, device: torch.device) -> dict[str, Call]
     x8, x_scale = moe_gemm.quantize_fp8(x, block=ROW_BLOCK)
     (w_in8, w_in_scale), (w_out8, w_out_scale) = (moe_gemm.quantize_fp8(w, block=WEIGHT_BLOCK) for w in (w_in, w_out))
     module = moe_gemm.MoEExperts.from_weights(w_in, w_out).requires_grad_(False)
+    router = moe_gemm.Router(model.experts, model.hidden, model.top_k, device=device, dtype=x.dtype)
+    layer = moe_gemm.MoELayer(router, module).requires_grad_(False)
     return {
         "torch grouped_mm": lambda: functional.grouped_mm(x, w_t, offs=ends),
         "grouped_gemm": lambda: moe_gemm.grouped_gemm(x, w_in, sizes),
@@ -49,6 +51,8 @@ def layer_calls(model: workloads.Model, device: torch.device) -> dict[str, Call]
             *token, w_in8, w_out8, w_in_scale=w_in_scale, w_out_scale=w_out_scale
         ),
         "MoEExperts": lambda: module(*token),
+        "Router": lambda: router(token[0]),
+        "MoELayer": lambda: layer(token[0]),
     }
 
 

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 from moe_gemm import Activation, MoEExperts, MoELayer, Router, Routing, moe_experts
 from support import assert_rows_close, experts_float64
@@ -35,6 +36,48 @@ def test_experts_match_float64(device):
     expected = experts_float64(*arguments, weights.pop("w_in"), weights.pop("w_out"), **weights)
     with torch.no_grad():
         assert_rows_close(experts(*arguments), expected, roundings=4)
+
+
+@pytest.mark.parametrize("means", ["parametrize", "prune", "property", "functional_call"])
+def test_forward_uses_what_stands_in_for_a_weight(means):
+    experts, arguments = make_layer().experts, inputs()
+    w_out = experts.w_out.detach().relu()
+    expected, call = moe_experts(*arguments, experts.w_in, w_out), experts
+    if means == "parametrize":
+        parametrize.register_parametrization(experts, "w_out", nn.ReLU())
+    elif means == "prune":
+        prune.custom_from_mask(experts, "w_out", experts.w_out > 0)
+    elif means == "property":
+        experts.__class__ = type("Wrapped", (MoEExperts,), {"w_out": property(lambda _: w_out)})
+    else:
+        call, arguments = torch.func.functional_call, (experts, {"w_out": w_out}, arguments)
+    assert torch.equal(call(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "out",
+        "expected_rows",
+        "x_scale",
+        "num_sms",
+        "fast_accum",
+        "w_in_bias",
+        "w_out_bias",
+        "w_in_scale",
+        "w_out_scale",
+    ],
+)
+def test_an_option_that_is_set_alone_is_passed_on(name, monkeypatch):
+    monkeypatch.setattr("moe_gemm.nn.experts.moe_experts", lambda *_, **options: options)
+    experts, value, keywords = make_layer().experts, nn.Parameter(torch.ones(())), {}
+    if name in ("num_sms", "expected_rows", "fast_accum"):
+        value = 1
+    if hasattr(experts, name):
+        setattr(experts, name, value)
+    else:
+        keywords[name] = value
+    assert experts(*inputs(), **keywords)[name] is value
 
 
 def swish_of_halves(values):

@@ -14,9 +14,10 @@ from moe_gemm.nn.main_grad import with_main_grad, with_main_grads
 from moe_gemm.nn.sharing import share_weights
 from moe_gemm.nn.skipped_ids import skips_negative_ids
 from moe_gemm.ops.experts import moe_experts
-from moe_gemm.ops.experts_arguments import TensorOrPair
+from moe_gemm.ops.experts_arguments import Options, TensorOrPair
 
 ActivationLike = str | Activation | Callable[[torch.Tensor], torch.Tensor]
+_TENSORS = ("w_in", "w_out", "w_in_bias", "w_out_bias", "w_in_scale", "w_out_scale")
 
 
 class MoEExperts(nn.Module):
@@ -184,33 +185,27 @@ class MoEExperts(nn.Module):
 
         `x_scale`, for an x that is already FP8, `out` and `expected_rows` are those of `moe_experts`.
         """
-        w_in, w_in_main_grad = as_argument(self.w_in), None
-        w_out: torch.Tensor = self.w_out
-        w_out_main_grad = None
+        w_in, w_out, w_in_bias, w_out_bias, w_in_scale, w_out_scale = self._tensors()
+        # A warm call pays for every keyword, so those that are seldom set are passed only then.
+        options: Options = {"activation": self.activation, "interleaved": self.interleaved}
+        if out is not None or expected_rows is not None or self.num_sms is not None:
+            options.update({"out": out, "expected_rows": expected_rows, "num_sms": self.num_sms})
+        if w_in_bias is not None or w_out_bias is not None:
+            options.update({"w_in_bias": w_in_bias, "w_out_bias": w_out_bias})
+        if w_in_scale is not None or w_out_scale is not None or x_scale is not None:
+            options.update({"w_in_scale": w_in_scale, "w_out_scale": w_out_scale, "x_scale": x_scale})
+        if self.fast_accum:
+            options["fast_accum"] = self.fast_accum
         if self.accumulate_main_grad:
-            w_in, w_in_main_grad = with_main_grads("w_in", w_in)
-            w_out, w_out_main_grad = with_main_grad("w_out", w_out)
-        return moe_experts(
-            x,
-            topk_ids,
-            topk_weights,
-            w_in,
-            w_out,
-            activation=self.activation,
-            interleaved=self.interleaved,
-            w_in_bias=as_argument(self.w_in_bias),
-            w_out_bias=self.w_out_bias,
-            w_in_scale=as_argument(self.w_in_scale),
-            w_out_scale=self.w_out_scale,
-            x_scale=x_scale,
-            out=out,
-            expected_rows=expected_rows,
-            fast_accum=self.fast_accum,
-            weights_on_input=self.weights_on_input,
-            num_sms=self.num_sms,
-            w_in_main_grad=w_in_main_grad,
-            w_out_main_grad=w_out_main_grad,
-        )
+            w_in, options["w_in_main_grad"] = with_main_grads("w_in", w_in)
+            w_out, options["w_out_main_grad"] = with_main_grad("w_out", w_out)
+        return moe_experts(x, topk_ids, topk_weights, w_in, w_out, weights_on_input=self.weights_on_input, **options)
+
+    def _tensors(self) -> list[Any]:
+        # Six trips through `Module.__getattr__` are about a tenth of a warm call. A subclass takes them all the same,
+        # because parametrizations make one whose properties stand in front of the registered tensors.
+        registered = {**self._parameters, **self._buffers} if type(self) is MoEExperts else {}
+        return [registered[name] if name in registered else as_argument(getattr(self, name)) for name in _TENSORS]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self.quantization is not None:

@@ -1,7 +1,5 @@
 """How a module holds a value that is either one tensor or a (gate, up) pair."""
 
-from typing import overload
-
 import torch
 from torch import nn
 
@@ -42,10 +40,6 @@ def parts_of(held: Held | None) -> tuple[torch.Tensor, ...]:
     return (held.gate, held.up) if isinstance(held, GateUp) else (held,)
 
 
-@overload
-def as_argument(held: Held) -> TensorOrPair: ...
-@overload
-def as_argument(held: None) -> None: ...
 def as_argument(held: Held | None) -> TensorOrPair | None:
     """In the form that `moe_experts` takes."""
     return (held.gate, held.up) if isinstance(held, GateUp) else held
