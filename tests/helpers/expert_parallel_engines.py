@@ -9,6 +9,7 @@ import pytest
 import torch
 from small_models import small_model
 from torch import distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from moe_gemm import MoEExperts, MoELayer, Router
 from moe_gemm.backends import reference
@@ -66,42 +67,68 @@ def check_each_gemm_runs_once_in_a_pipeline(folder):
         call.entry.cache_clear()  # Plans hold the counting function.
 
 
-def check_transformers_dispatcher(folder):
+def saved_model(folder, device="cpu", dtype=torch.float32):
+    """A model with the stock experts, which is also left in `folder`, and a batch with one text for each rank."""
+    register()
+    torch.manual_seed(0)
+    whole = small_model("qwen3_moe", num_attention_heads=4, num_key_value_heads=4).to(dtype).train()
+    if distributed.get_rank() == 0:
+        whole.save_pretrained(folder / "model", is_main_process=True)
+    distributed.barrier()
+    return whole.to(device), torch.randint(96, (distributed.get_world_size(), 7)).to(device)
+
+
+def load(folder, implementation="moe_gemm", **sizes):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
-    register()
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    torch.manual_seed(0)
-    whole, batches = (
-        small_model("qwen3_moe", num_attention_heads=4, num_key_value_heads=4).train(),
-        torch.randint(96, (ranks, 7)),
+    config = DistributedConfig(ep_size=distributed.get_world_size(), ep_implementation="moe_gemm", **sizes)
+    return AutoModelForCausalLM.from_pretrained(
+        folder / "model", experts_implementation=implementation, distributed_config=config
     )
-    if rank == 0:
-        whole.save_pretrained(folder / "model", is_main_process=True)
-    distributed.barrier()
 
-    def load(implementation="moe_gemm", **sizes):
-        config = DistributedConfig(ep_size=ranks, ep_implementation="moe_gemm", **sizes)
-        return AutoModelForCausalLM.from_pretrained(
-            folder / "model", experts_implementation=implementation, distributed_config=config
+
+def gathered(grad):
+    """Through the CPU, since the all-gather that DTensor uses crashes gloo if it is given CUDA tensors."""
+    if not hasattr(grad, "full_tensor"):
+        return grad.cpu()
+    if grad.is_cuda:
+        mesh = DeviceMesh("cpu", grad.device_mesh.mesh)
+        grad = type(grad).from_local(
+            grad.to_local().cpu(), mesh, grad.placements, shape=grad.shape, stride=grad.stride()
         )
+    return grad.full_tensor()
 
+
+def assert_models_agree(model, whole, batches, own, limit):
+    whole.zero_grad()
+    whole(batches, labels=batches).loss.backward()
+    with mock.patch.object(forward, "moe_experts", wraps=forward.moe_experts) as experts:
+        (output := model.train()(own, labels=own)).loss.backward()
+    grads = {name: gathered(parameter.grad) for name, parameter in model.named_parameters()}
+    assert experts.called
+    for (_, ids, _), keywords in experts.call_args_list:
+        assert keywords["max_rows"] == max(int((ids >= 0).sum()), 1)
+    torch.testing.assert_close(output.logits, whole(own).logits, rtol=limit, atol=limit)
+    for (name, grad), expected in zip(grads.items(), whole.parameters(), strict=True):
+        assert (grad - expected.grad.cpu()).norm() < limit * expected.grad.cpu().norm(), name
+
+
+def check_transformers_dispatcher(folder):
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    whole, batches = saved_model(folder)
     with pytest.raises(ValueError, match="pass experts_implementation='moe_gemm' too"):
-        load("eager", fsdp_size=ranks)
+        load(folder, "eager", fsdp_size=ranks)
     for sizes, own in (({"fsdp_size": ranks}, batches[rank : rank + 1]), ({"tp_size": ranks}, batches)):
-        whole.zero_grad()
-        whole(batches, labels=batches).loss.backward()
-        model = load(**sizes).train()
-        with mock.patch.object(forward, "moe_experts", wraps=forward.moe_experts) as experts:
-            (output := model(own, labels=own)).loss.backward()
-        assert experts.called
-        for (_, ids, _), keywords in experts.call_args_list:
-            assert keywords["max_rows"] == max(int((ids >= 0).sum()), 1)
-        torch.testing.assert_close(output.logits, whole(own).logits, rtol=1e-4, atol=1e-4)
-        for (name, actual), expected in zip(model.named_parameters(), whole.parameters(), strict=True):
-            grad = actual.grad.full_tensor() if hasattr(actual.grad, "full_tensor") else actual.grad
-            assert (grad - expected.grad).norm() < 1e-4 * expected.grad.norm(), (sizes, name)
+        print(sizes)  # A failure shows the last one.
+        assert_models_agree(load(folder, **sizes), whole, batches, own, 1e-4)
+
+
+def bf16_cases(device, folder):
+    """For two_ranks.py. Tensor parallelism is left out, for it needs DTensor's all-gather."""
+    whole, batches = saved_model(folder, device, torch.bfloat16)
+    own = batches[distributed.get_rank()][None]
+    return {"FSDP": lambda: assert_models_agree(load(folder, fsdp_size=2), whole, batches, own, 0.06)}
 
 
 ENGINE_CHECKS = [check_each_gemm_runs_once_in_a_pipeline, check_transformers_dispatcher]

@@ -43,9 +43,9 @@ def make_modules(device, group=None, **form):
     return layer, whole, ExpertParallel(local, group, **OPTIONS)
 
 
-def compare(counts, *, group=None, change_ids=None, roundings=6, **form):
+def compare(counts, *, device="cpu", group=None, change_ids=None, roundings=6, **form):
     """Outputs and every gradient, against one process that runs all the ranks' tokens."""
-    layer, whole, sharded = make_modules("cpu", group, **{"dtype": torch.float64} | form)
+    layer, whole, sharded = make_modules(device, group, **{"dtype": torch.float64} | form)
     x, ids, weights = make_tokens(layer, sum(counts))
     ids = ids if change_ids is None else change_ids(ids)
     dy, rank = torch.randn_like(x), distributed.get_rank(group)
@@ -200,6 +200,28 @@ def check_without_max_tokens():
     check_ids_past_int32_are_skipped()
     check_subgroups()
     check_second_derivative()
+
+
+def bf16_cases(device, folder):
+    """For two_ranks.py. They have one form, since each other would compile more kernels."""
+
+    def case(max_tokens, counts, change_ids=None):
+        with mock.patch.dict(OPTIONS, max_tokens=max_tokens):
+            compare(counts, device=device, change_ids=change_ids, dtype=torch.bfloat16, bias=True)
+
+    inputs = {
+        "uneven counts": (uneven_counts(),),
+        "ids past int32": (uneven_counts(), lambda ids: ids + ids.new_tensor([0, 2**32, -(2**32)])),
+        "a rank with no tokens": ([0, MAX_TOKENS],),
+        "all tokens on one expert": ([MAX_TOKENS] * 2, lambda ids: torch.full_like(ids, 2 * LOCAL - 1)),
+        "every slot skipped": (uneven_counts(), lambda ids: torch.full_like(ids, -1)),
+        "no tokens at all": ([0, 0],),
+    }
+    return {
+        f"{name}, max_tokens={max_tokens}": functools.partial(case, max_tokens, *arguments)
+        for max_tokens in (MAX_TOKENS, None)
+        for name, arguments in inputs.items()
+    }
 
 
 def routings(layer, tokens):

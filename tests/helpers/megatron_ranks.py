@@ -19,6 +19,7 @@ import megatron_refusals
 import megatron_training
 import torch
 from megatron.core.transformer.moe import token_dispatcher
+from megatron_layers import batch, use_groups
 from torch import distributed
 
 
@@ -31,6 +32,29 @@ def stub_cuda():
     token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, **_: (
         value.numpy() if as_numpy and torch.is_tensor(value) else value
     )
+
+
+def bf16_cases(device, folder):
+    """For two_ranks.py. On a GPU nothing is stubbed."""
+    if device.type == "cpu":
+        stub_cuda()
+    use_groups(2)
+
+    def case(dispatcher, counts, pull=None, **settings):
+        batches = [batch(rank, count, torch.bfloat16, pull) for rank, count in enumerate(counts)]
+        settings |= megatron_training.NARROW | {"moe_token_dispatcher_type": dispatcher}
+        return megatron_training.assert_layers_agree(batches, 0.03, device, **settings)
+
+    def on_one_expert(dispatcher):
+        megatron_training.assert_only_expert_0_is_busy(case(dispatcher, (9, 9), pull=5.0, moe_router_topk=1))
+
+    return {
+        "uneven counts, alltoall": lambda: case("alltoall", (9, 10)),
+        "even counts, allgather": lambda: case("allgather", (9, 9)),
+        "a rank with no tokens, alltoall": lambda: case("alltoall", (0, 9)),
+        "all tokens on one expert, alltoall": lambda: on_one_expert("alltoall"),
+        "all tokens on one expert, allgather": lambda: on_one_expert("allgather"),
+    }
 
 
 def run_rank(rank, folder, ranks, names):

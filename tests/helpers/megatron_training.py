@@ -34,6 +34,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from moe_gemm.integrations.megatron import experts as experts_module
 
 DELAYED = {"delay_wgrad_compute": True}
+NARROW = {"params_dtype": torch.bfloat16, "bf16": True, "moe_router_dtype": "fp32"}
 
 
 def grad(parameter):
@@ -53,25 +54,32 @@ def summed(tensor, group=None):
     return tensor
 
 
-def assert_layers_agree(batches, limit=1e-5, **settings):
+def assert_layers_agree(batches, limit=1e-5, device="cpu", **settings):
     """Compares ours with the stock experts on the same ranks, and with one stock layer that sees every token."""
-    rank = distributed.get_rank()
-    ours, stock = (layer_of(builder, config_of(**settings)) for builder in (OURS, STOCK))
-    results = forward_backward(ours, *batches[rank])
-    for actual, expected in zip(results, forward_backward(stock, *batches[rank]), strict=True):
+    rank, batches = distributed.get_rank(), [[tensor.to(device) for tensor in each] for each in batches]
+    ours, stock = (layer_of(builder, config_of(**settings)).to(device) for builder in (OURS, STOCK))
+    whole = layer_of(STOCK, config_of(expert_model_parallel_size=1, **settings), lone_groups()).to(device)
+    results, stock_results = (forward_backward(layer, *batches[rank]) for layer in (ours, stock))
+    whole_results = forward_backward(whole, *map(torch.cat, zip(*batches, strict=True)))
+    replicas = parallel_state.get_expert_data_parallel_group()
+    totals, router_total = stacked(ours.experts, lambda p: summed(p.grad, replicas)), summed(ours.router.weight.grad)
+
+    for actual, expected in zip(results, stock_results, strict=True):
         assert_close(actual, expected, limit)
     assert_close(stacked(ours.experts, grad), stacked(stock.experts, grad), limit)
     assert_close(ours.router.weight.grad[None], stock.router.weight.grad[None], limit)
 
-    whole = layer_of(STOCK, config_of(expert_model_parallel_size=1, **settings), lone_groups())
-    whole_results = forward_backward(whole, *map(torch.cat, zip(*batches, strict=True)))
     for actual, expected in zip(results, whole_results, strict=True):
         assert_close(actual, expected.split([len(x) for x, _ in batches])[rank], limit)
-    replicas = parallel_state.get_expert_data_parallel_group()
     expected = {name: grads[ours.local_expert_indices] for name, grads in stacked(whole.experts, grad).items()}
-    assert_close(stacked(ours.experts, lambda p: summed(p.grad, replicas)), expected, limit)
-    assert_close(summed(ours.router.weight.grad)[None], whole.router.weight.grad[None], limit)
+    assert_close(totals, expected, limit)
+    assert_close(router_total[None], whole.router.weight.grad[None], limit)
     return ours
+
+
+def assert_only_expert_0_is_busy(layer):
+    is_busy = layer.experts.linear_fc1.weight.grad.flatten(1).any(1)
+    assert is_busy.tolist() == [expert == 0 for expert in layer.local_expert_indices]
 
 
 def check_outputs_and_gradients():
@@ -82,8 +90,7 @@ def check_outputs_and_gradients():
         count = 9 if dispatcher == "allgather" else None  # It needs as many tokens on each rank.
         settings = {"moe_token_dispatcher_type": dispatcher}
         assert_layers_agree([batch(rank, count) for rank in ranks], **settings)
-        narrow = {"params_dtype": torch.bfloat16, "bf16": True, "moe_router_dtype": "fp32"}
-        assert_layers_agree([batch(rank, count, torch.bfloat16) for rank in ranks], 0.03, **narrow, **settings)
+        assert_layers_agree([batch(rank, count, torch.bfloat16) for rank in ranks], 0.03, **NARROW, **settings)
 
 
 def check_all_tokens_on_one_expert():
@@ -92,8 +99,7 @@ def check_all_tokens_on_one_expert():
     for dispatcher in ("alltoall", "allgather"):
         batches = [batch(rank, 9, pull=5.0) for rank in range(distributed.get_world_size())]
         layer = assert_layers_agree(batches, 1e-4, moe_router_topk=1, moe_token_dispatcher_type=dispatcher)
-        is_busy = layer.experts.linear_fc1.weight.grad.flatten(1).any(1)
-        assert is_busy.tolist() == [expert == 0 for expert in layer.local_expert_indices]
+        assert_only_expert_0_is_busy(layer)
 
 
 def check_a_rank_that_sends_no_tokens():

@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 
+import torchtitan_on_torch_211  # noqa: F401
+
+# isort: split
 import torch
 from layers import LIMIT
 from torchtitan.config import ConfigLoader, Configurable, OverrideConfig, apply_overrides, derive
@@ -82,14 +85,16 @@ def _exact_layer(weights, x, scores, ids):
     return (results * scores[..., None]).sum(1)
 
 
-def compare(counts, context=None, *, change_ids=None, padded=False, dtype=torch.bfloat16, change=None, **form):
+def compare(
+    counts, context=None, *, device="cpu", change_ids=None, padded=False, dtype=torch.bfloat16, change=None, **form
+):
     """Checks the output and every gradient. Rank r has `counts[r]` tokens, and `context` shards the experts."""
     torch.manual_seed(0)
     rank, ranks = (torch.distributed.get_rank() if context else 0), len(counts)
     configs = [experts_config(enable_ep=ranks > 1, **form) for _ in range(2)]
     for config in configs if change else ():
         change(config)
-    stock, fused = configs[0].build().to(dtype), overridden(configs[1]).build().to(dtype)
+    stock, fused = configs[0].build().to(device, dtype), overridden(configs[1]).build().to(device, dtype)
     assert type(fused).__name__ == "FusedRoutedExperts"
     weights = {name: (_signs(*p.shape) / 8).requires_grad_() for name, p in stock.named_parameters()}
     x, scores, ids = make_tokens(sum(counts), dtype)
@@ -98,7 +103,7 @@ def compare(counts, context=None, *, change_ids=None, padded=False, dtype=torch.
     padding = torch.arange(len(x)) % 3 == 1 if padded else torch.zeros(len(x), dtype=torch.bool)
 
     def own(tensor):
-        return tensor.detach().split(counts)[rank].clone()
+        return tensor.detach().split(counts)[rank].to(device, copy=True)
 
     def run(experts, kept):
         experts.load_state_dict(weights)
@@ -122,6 +127,7 @@ def compare(counts, context=None, *, change_ids=None, padded=False, dtype=torch.
     actual, from_stock = run(fused, kept=1), run(stock, kept=~own(padding)[:, None])
     assert actual.keys() == exact.keys() == from_stock.keys()
     for name, tensor in actual.items():
-        assert tensor.dtype == from_stock[name].dtype
         assert_rows_close(tensor, exact[name], ROUNDINGS, torch.bfloat16)
+    for name, tensor in actual.items():
+        assert tensor.dtype == from_stock[name].dtype
         assert_rows_close(tensor, from_stock[name], ROUNDINGS, torch.bfloat16)

@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torchtitan_on_torch_211  # noqa: F401
+
+# isort: split
 import pytest
 import torch
 from torch import distributed
@@ -20,7 +23,7 @@ from torchtitan.distributed.activation_remat import (
 from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
 from torchtitan_layers import EXPERTS, ROUNDINGS, call, compare, experts_config, make_tokens, overridden
 from torchtitan_model import build_model, train_step
-from torchtitan_stubs import run_ranks_on_the_cpu
+from torchtitan_stubs import drop_fsdp_dtype_override, run_ranks_on_gloo
 
 from moe_gemm.integrations.torchtitan import experts
 from support import assert_rows_close
@@ -122,6 +125,18 @@ def checks_for(ranks):
     return checks
 
 
+def bf16_cases(device, folder):
+    """For two_ranks.py. They have one form, since each other would compile more kernels."""
+    run_ranks_on_gloo(device.type)
+    case = functools.partial(compare_sharded, 2, device=device)
+    return {
+        "uneven counts": case,
+        "padding": lambda: case(padded=True),
+        "a rank with no tokens": lambda: case(counts=(0, 7)),
+        "all tokens on one expert": lambda: case(change_ids=lambda ids: ids * 0 + EXPERTS - 1),
+    }
+
+
 def run_rank(rank, ranks, folder):
     rendezvous = Path(folder, "rendezvous").as_uri()
     distributed.init_process_group("gloo", rendezvous, datetime.timedelta(seconds=60), world_size=ranks, rank=rank)
@@ -132,7 +147,8 @@ def run_rank(rank, ranks, folder):
 
 
 if __name__ == "__main__":
-    run_ranks_on_the_cpu()
+    run_ranks_on_gloo()
+    drop_fsdp_dtype_override()
     folder, ranks = sys.argv[1], int(sys.argv[2])
     # Forked ranks share this process's imports, which take longer than the checks. If one fails, torch ends the rest.
     torch.multiprocessing.start_processes(run_rank, (ranks, folder), ranks, start_method="fork")

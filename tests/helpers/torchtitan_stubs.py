@@ -29,10 +29,16 @@ def _policy_without_dtype_override(*, param_dtype_override_fn, **options):
     return MixedPrecisionPolicy(**options)
 
 
-def run_ranks_on_the_cpu():
+def run_ranks_on_gloo(device_type="cpu"):
     """Changes torch and torchtitan for the rest of the process."""
-    from torchtitan.distributed import fsdp, parallelism_context
+    from torchtitan.distributed import parallelism_context
 
-    parallelism_context.device_type = "cpu"  # With no accelerator, torchtitan assumes CUDA.
+    parallelism_context.device_type = device_type  # With no accelerator, torchtitan assumes CUDA.
     distributed.all_to_all = _uneven_all_to_all
+
+
+def drop_fsdp_dtype_override():
+    """Only whole models need this. torchtitan's FSDP cannot be imported under torch 2.11."""
+    from torchtitan.distributed import fsdp
+
     fsdp.MixedPrecisionPolicy = _policy_without_dtype_override

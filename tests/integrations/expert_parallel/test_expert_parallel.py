@@ -1,10 +1,8 @@
 import re
 import socket
-import subprocess
-import sys
 
 import pytest
-from checkout import EXAMPLES, HELPERS, script_environment
+from checkout import EXAMPLES, HELPERS
 from expert_parallel_checkpoints import (
     CHECKPOINT_CHECKS,
     EXTRA_CHECKPOINT_CHECKS,
@@ -13,34 +11,12 @@ from expert_parallel_checkpoints import (
 from expert_parallel_engines import check_each_gemm_runs_once_in_a_pipeline, check_transformers_dispatcher
 from expert_parallel_rank import QUANTISED_REPLAY_CHECKS, REPLAY_CHECKS, SHARDING_CHECKS, check_compiles_whole
 from expert_parallel_training import FOUR_RANK_TRAINING_CHECKS, TRAINING_CHECKS
+from two_ranks import assert_bf16_cases_pass, run_all
 
 from moe_gemm import MoEExperts
 from moe_gemm.integrations.expert_parallel import ExpertParallel
 
 EXAMPLE = EXAMPLES / "expert_parallel.py"
-TIMEOUT = 120
-ON_LOOPBACK = script_environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-ON_LOOPBACK["MASTER_ADDR"] = "127.0.0.1"  # The writer processes of `async_save` would otherwise use the host's name.
-
-
-def run_all(commands, folder):
-    """Runs Python commands side by side, and returns what each printed."""
-    logs = [folder / f"{i}.log" for i in range(len(commands))]
-    processes = []
-    try:
-        for command, log in zip(commands, logs, strict=True):
-            with log.open("w") as file:
-                processes.append(
-                    subprocess.Popen([sys.executable, *command], env=ON_LOOPBACK, stdout=file, stderr=file)
-                )
-        for process in processes:
-            process.wait(TIMEOUT)
-    finally:
-        for process in processes:
-            process.terminate()  # which lets torchrun stop its own ranks
-        print(*(log.read_text() for log in logs), sep="\n")  # pytest shows it after a failure
-    assert [process.returncode for process in processes] == [0] * len(commands)
-    return [log.read_text() for log in logs]
 
 
 def assert_ranks_pass(backend, ranks, checks, folder):
@@ -60,12 +36,32 @@ def test_gloo_ranks_match_one_process(ranks, tmp_path):
     assert_ranks_pass("gloo", ranks, SHARDING_CHECKS + checkpoints + training, tmp_path)
 
 
+@pytest.mark.slow
+def test_two_ranks_match_one_process_in_bf16(place, tmp_path):
+    assert_bf16_cases_pass("expert_parallel_rank", place, tmp_path)
+
+
+@pytest.fixture
+def _choice_of_dispatcher():
+    version = pytest.importorskip("transformers").__version__
+    reason = f"transformers {version} has no choice of dispatcher"
+    module = pytest.importorskip("transformers.distributed.expert_parallel", reason=reason)
+    if not hasattr(module, "EPImplementationInterface"):
+        pytest.skip(reason)
+
+
 @pytest.mark.heavy
 @pytest.mark.slow
+@pytest.mark.usefixtures("_choice_of_dispatcher")
+def test_transformers_expert_parallelism_in_bf16(place, tmp_path):
+    assert_bf16_cases_pass("expert_parallel_engines", place, tmp_path, LOCAL_RANK="0")
+
+
+@pytest.mark.heavy
+@pytest.mark.slow
+@pytest.mark.usefixtures("_choice_of_dispatcher")
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_transformers_expert_parallelism(ranks, tmp_path):
-    if not hasattr(pytest.importorskip("transformers.distributed.expert_parallel"), "EPImplementationInterface"):
-        pytest.skip("this transformers has no choice of dispatcher")
     assert_ranks_pass("gloo", ranks, [check_transformers_dispatcher], tmp_path)
 
 

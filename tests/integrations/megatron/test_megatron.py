@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from checkout import HELPERS, script_environment
+from two_ranks import assert_bf16_cases_pass
 
 ENVIRONMENT = script_environment(
     GLOO_SOCKET_IFNAME="lo",
@@ -13,6 +14,7 @@ ENVIRONMENT = script_environment(
     CUDA_VISIBLE_DEVICES="",
     TORCH_COMPILE_DISABLE="1",  # Megatron's activations would otherwise need a C++ compiler.
 )
+NEEDS_MEGATRON = pytest.mark.skipif(importlib.util.find_spec("megatron") is None, reason="needs megatron-core 0.21")
 EVERYWHERE = [
     "check_outputs_and_gradients",
     "check_all_tokens_on_one_expert",
@@ -51,11 +53,17 @@ def python(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(importlib.util.find_spec("megatron") is None, reason="needs megatron-core 0.21")
+@NEEDS_MEGATRON
 @pytest.mark.parametrize("ranks", CHECKS)
 def test_gloo_ranks_match_megatrons_experts(ranks, tmp_path):
     output = python(HELPERS / "megatron_ranks.py", tmp_path, str(ranks), *CHECKS[ranks])
     assert re.findall(r"^check_\w+$", output, re.MULTILINE) == CHECKS[ranks]
+
+
+@pytest.mark.slow
+@NEEDS_MEGATRON
+def test_two_ranks_match_megatrons_experts_in_bf16(place, tmp_path):
+    assert_bf16_cases_pass("megatron_ranks", place, tmp_path, TORCH_COMPILE_DISABLE="1")
 
 
 def test_the_import_leaves_megatron_alone():

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from checkout import HELPERS, script_environment
+from two_ranks import assert_bf16_cases_pass
 
 pytest.importorskip("torchtitan")
 
@@ -23,3 +24,8 @@ def test_gloo_ranks_match_the_stock_experts_and_the_unsharded_layer(ranks, tmp_p
     assert names
     for rank in range(ranks):
         assert re.findall(rf"rank {rank} passed (\w+)", done.stdout) == names
+
+
+@pytest.mark.slow
+def test_two_ranks_match_the_stock_experts_and_the_unsharded_layer_in_bf16(place, tmp_path):
+    assert_bf16_cases_pass("torchtitan_ranks", place, tmp_path)
