@@ -10,7 +10,7 @@ FRAMEWORKS := $(VENV)/frameworks
 VLLM := $(VENV)/vllm
 
 TOOL ?= memcheck
-KERNELS := ^(hopper_gemm|mma_gemm|few_tokens|portable_gemm|setup_groups|count_slots|sort_slots|combine|quantize|widen|route_tokens)$$
+KERNELS := ^(hopper_gemm|mma_gemm|few_tokens|portable_gemm|setup_groups|count_slots|sort_slots|combine|quantize|widen|permute|copy_factor|add_segments|route_tokens)$$
 
 .PHONY: demo test integrations sanitize lint format device toolchains
 

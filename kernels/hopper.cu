@@ -16,6 +16,7 @@
 #include "formats/nvfp4.cuh"
 #include "hopper/backward_epilogue.cuh"
 #include "hopper/loads.cuh"
+#include "hopper/low_rank.cuh"
 #include "hopper/mainloop.cuh"
 #include "hopper/b_on_m_epilogues.cuh"
 #include "hopper/scheduler.cuh"
@@ -47,6 +48,8 @@ struct Config {
   static constexpr int kBoxRows = BOX_ROWS;      // rows in one TMA copy of a K-major B
   static constexpr int kLinesB = LINES_B;        // lines that a row of B has in a step
   static constexpr bool kSplitsK = SPLITS_K;     // see split_k.cuh
+  static constexpr bool kPermutes = PERMUTES;    // see row_of_panel()
+  static constexpr bool kAddsLowRank = ADDS_LOW_RANK;
   static constexpr int kStages = STAGES, kScaleBuffers = SCALE_BUFFERS;
   static constexpr int kStoreLines = STORE_LINES;  // lines in each of the epilogue's staging buffers
 
@@ -83,6 +86,7 @@ static_assert(!Config::kBOnM ||
               (Config::kPromotion == Promotion::Scaled && Config::kPanels == 4 && Config::kWidth == 128));
 static_assert(Config::kDecodes ? Config::kCluster == 1 && Config::kMajorA == Major::K && Config::kLinesB > 1
                                : Config::kLinesB == 1 && !Config::kSplitsK);
+static_assert(!Config::kAddsLowRank || sizeof(Config::Element) == 2);
 static_assert(sizeof(Shared<Config>) <= SHARED_BYTES);
 
 template <class C, Operand Side, bool IsLeader>
@@ -118,9 +122,10 @@ CUTLASS_DEVICE void consume(const GemmParams& p, Shared<C>& s, int consumer) {
   QueueState queue_state{0};
   for (WorkTile work; s.queue.template pop<true>(queue_state, work);) {
     const typename C::template Epilogue<C> epilogue{p, work, consumer};
+    const LowRankStep<C> low_rank(p, work, consumer);
     Accumulators<C> acc;
     loop.run(p, work, acc);
-    if (!C::kSplitsK || consumer == 0) epilogue.finish(acc, store);
+    if (!C::kSplitsK || consumer == 0) low_rank.add(acc), epilogue.finish(acc, store);
     // ptxas must see the warp reconverge here. Otherwise it keeps the main loop's state out of uniform registers, and
     // every WGMMA waits for its matrix descriptors to be copied into them.
     __syncwarp();

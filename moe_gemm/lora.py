@@ -30,20 +30,24 @@ class LoRA:
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Small aligned copies in the rows' dtype, with the scale in the first. Gradients flow through them."""
-        padding = -self.a.shape[1] % _RANK_MULTIPLE
+        padding = padded_rank(self.a.shape[1]) - self.a.shape[1]
         a = (self.a.to(checks.wide_dtype(dtype)) * self.scale).to(dtype)
         return functional.pad(a, (0, 0, 0, padding)).contiguous(), functional.pad(
             self.b.to(dtype), (0, padding)
         ).contiguous()
 
 
-def joined_factors(parts: Sequence[LoRA], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The `factors` of one LoRA, or of the one that acts as a (gate, up) pair does: its `b` is block-diagonal."""
+def padded_rank(rank: int) -> int:
+    return rank + -rank % _RANK_MULTIPLE
+
+
+def joined(parts: Sequence[LoRA], dtype: torch.dtype) -> LoRA:
+    """The only LoRA, or the one of `dtype` that acts as a (gate, up) pair does: its `b` is block-diagonal."""
     if len(parts) == 1:
-        return parts[0].factors(dtype)
+        return parts[0]
     (gate_a, gate_b), (up_a, up_b) = (part.factors(dtype) for part in parts)
     blocks = functional.pad(gate_b, (0, up_b.shape[2])), functional.pad(up_b, (gate_b.shape[2], 0))
-    return torch.cat([gate_a, up_a], dim=1), torch.cat(blocks, dim=1)
+    return LoRA(torch.cat([gate_a, up_a], dim=1), torch.cat(blocks, dim=1))
 
 
 def check_lora(name: str, lora: LoRA, shape: tuple[int, int, int], like: Tensor) -> None:

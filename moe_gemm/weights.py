@@ -12,7 +12,7 @@ from moe_gemm.formats.base import FIELDS, PLAIN, Format, Operand
 from moe_gemm.formats.fp8 import FP8, FP8_BLOCK, FP8_ROW
 from moe_gemm.formats.quantized import check_weight
 from moe_gemm.formats.table import FORMATS
-from moe_gemm.lora import LoRA, check_lora, joined_factors
+from moe_gemm.lora import LoRA, check_lora, joined
 from moe_gemm.runtime.layout import Array
 
 Tensor = torch.Tensor
@@ -112,15 +112,17 @@ class LayerWeights:
         return cls(tensors, FORMATS[format], activation, interleaved, w_in, w_out)
 
     def flatten(self, dtype: torch.dtype) -> tuple[Mapping[str, Array], dict[str, Any]]:
-        """The tensors, and the rest as constants that an op can take. A LoRA becomes two aligned factors of `dtype`."""
+        """The tensors, and the rest as constants that an op can take. A pair of LoRAs becomes one of `dtype`."""
         a = self.fused_activation
         limit = None if a.limit is None or a.limit == float("inf") else float(a.limit)
-        activation = {"activation": a.name, "alpha": float(a.alpha), "limit": limit, "up_offset": float(a.up_offset)}
+        options = {"activation": a.name, "alpha": float(a.alpha), "limit": limit, "up_offset": float(a.up_offset)}
         tensors = dict(self.tensors)
         for name in _LORAS:
             if parts := parts_of(self.loras, name):
-                tensors |= dict(zip((f"{name}.a", f"{name}.b"), joined_factors(parts, dtype), strict=True))
-        return tensors, {"format": self.format.name, "interleaved": self.interleaved} | activation
+                lora = joined(parts, dtype)
+                tensors |= {f"{name}.a": lora.a, f"{name}.b": lora.b}
+                options[f"{name}.scale"] = float(lora.scale)
+        return tensors, {"format": self.format.name, "interleaved": self.interleaved} | options
 
     @classmethod
     def unflatten(cls, tensors: Mapping[str, Array], o: Mapping[str, Any]) -> "LayerWeights":
@@ -128,7 +130,8 @@ class LayerWeights:
         activation = Activation(o["activation"], alpha=o["alpha"], limit=o["limit"], up_offset=o["up_offset"])
         own = {name: tensor for name, tensor in tensors.items() if name.startswith("w_")}
         layer = cls.of(own, o["format"], activation, o["interleaved"])
-        layer.loras = {name: LoRA(own[f"{name}.a"], own[f"{name}.b"]) for name in _LORAS if f"{name}.a" in own}
+        given = [name for name in _LORAS if f"{name}.a" in own]
+        layer.loras = {name: LoRA(own[f"{name}.a"], own[f"{name}.b"], o[f"{name}.scale"]) for name in given}
         return layer
 
     @property

@@ -13,12 +13,35 @@ class BackwardEpilogue {
   using Output = typename C::Output;
   using Activation = typename C::Activation;
   static constexpr int kParts = Activation::kGated ? 2 : 1;
-  static constexpr int kChunkRows = TileStore<C>::kChunkRows, kChunks = div_up(C::kWidth, kChunkRows);
+  static constexpr int kChunkRows = TileStore<C>::kChunkRows, kChunks = C::kWidth / kChunkRows;
   static constexpr int kPasses = kChunkRows / 16;  // a warpgroup covers 16 rows of 64 columns at a time
+  static_assert(C::kWidth % kChunkRows == 0);
   static_assert(C::kStoreBuffers >= 2, "with one barrier per chunk, a buffer is still read while the next is filled");
   const GemmParams& p;
   const WorkTile& work;
   const int consumer, thread = threadIdx.x % 128;
+
+  // What the forward pass saved for a thread's rows and columns of one chunk.
+  struct Saved {
+    uint4 parts[kPasses][kParts];
+    uint32_t topk_weight_bits[kPasses];
+  };
+
+  __device__ Saved load(int chunk) const {
+    const int col = atom_column<C>(work, consumer, chunk / kChunks) + thread % 8 * 8;
+    Saved saved = {};
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = chunk % kChunks * kChunkRows + 16 * pass + thread / 8;
+      if (chunk == C::kAtoms * kChunks || row >= work.rows || col >= p.cols) continue;
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        saved.parts[pass][part] =
+            *reinterpret_cast<const uint4*>(p.preactivation.at<Output>(work.row + row, part * p.cols + col));
+      if (p.output_topk_weights) saved.topk_weight_bits[pass] = p.output_topk_weights.bits(work.row + row);
+    }
+    return saved;
+  }
 
  public:
   // Prefetches the tile's pre-activations into L2, so that they arrive while the main loop runs.
@@ -34,29 +57,28 @@ class BackwardEpilogue {
   }
 
   // Each chunk of rows passes through a staging buffer, after which a thread has eight adjacent columns of a row. The
-  // loop over chunks is not unrolled. Only the staging needs constant register indices, and the inner loop over c gives
-  // it those.
+  // loop over chunks is not unrolled. Only the staging needs constant register indices, and the loop around it gives
+  // it those. Rounding all the sums first frees the registers in which the next chunk's inputs arrive meanwhile.
   CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
+    uint4 packed[C::kAtoms * kChunks][kPasses];
+    Saved next = load(0);
+#pragma unroll
+    for (int i = 0; i < C::kAtoms * C::kWidth / 16; ++i) {
+      Floats<8> values;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[j] = acc.sums[i / (C::kWidth / 16)][i % (C::kWidth / 16) * 8 + j];
+      packed[i / kPasses][i % kPasses] = pack<Output>(values);
+    }
 #pragma unroll 1
     for (int chunk = 0; chunk < C::kAtoms * kChunks; ++chunk) {
       const int first = chunk % kChunks * kChunkRows, panel_col = atom_column<C>(work, consumer, chunk / kChunks);
+      const Saved saved = next;
+      next = load(chunk + 1);
       if (first >= work.rows || panel_col >= p.cols) continue;
       const int col = panel_col + thread % 8 * 8, row = work.row + first + thread / 8, end = work.row + work.rows;
-      uint4 saved[kPasses][kParts] = {};
-      uint32_t topk_weight_bits[kPasses] = {};
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (row + 16 * pass >= end || col >= p.cols) continue;
-#pragma unroll
-        for (int part = 0; part < kParts; ++part)
-          saved[pass][part] =
-              *reinterpret_cast<const uint4*>(p.preactivation.at<Output>(row + 16 * pass, part * p.cols + col));
-        if (p.output_topk_weights) topk_weight_bits[pass] = p.output_topk_weights.bits(row + 16 * pass);
-      }
-#pragma unroll
-      for (int c = 0; c < C::kAtoms * kChunks; ++c)
-        if (c == chunk)
-          store.stage(c % kChunks * kChunkRows, work.rows, [&](int i) { return acc.sums[c / kChunks][i]; });
+      for (int i = 0; i < C::kAtoms * kChunks * kPasses; ++i)
+        if (i / kPasses == chunk) store.stage_packed(i % kPasses * 16, packed[i / kPasses][i % kPasses]);
       store.sync();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -65,8 +87,8 @@ class BackwardEpilogue {
         if (live && col < p.cols) {
           const uint4 sums = *reinterpret_cast<const uint4*>(store.vector_address(thread / 8 + 16 * pass, thread % 8));
           const float topk_weight =
-              p.output_topk_weights ? p.output_topk_weights.value<Output>(topk_weight_bits[pass]) : 1;
-          sum = differentiate<C>(p, row + 16 * pass, col, unpack<Output>(sums), saved[pass], topk_weight);
+              p.output_topk_weights ? p.output_topk_weights.value<Output>(saved.topk_weight_bits[pass]) : 1;
+          sum = differentiate<C>(p, row + 16 * pass, col, unpack<Output>(sums), saved.parts[pass], topk_weight);
         }
 #pragma unroll
         for (int distance = 1; distance < 8; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);

@@ -119,7 +119,7 @@ class Affine {
   }
 };
 
-// Stores the sums as they are, or adds them to the result.
+// Stores the sums as they are, or adds them to the result. Those of a wgrad's segment go to its scratch memory.
 template <class C>
 struct PlainEpilogue {
   const GemmParams& p;
@@ -128,10 +128,31 @@ struct PlainEpilogue {
 
   CUTLASS_DEVICE void finish(Accumulators<C>& acc, TileStore<C>& store) const {
     if (p.accumulate && work.reduced.rows == 0) return;
+    if constexpr (C::kRagged == Ragged::Depth) {
+      if (work.group >= p.plan.groups) return store_segment(acc);
+    }
 #pragma unroll
     for (int atom = 0; atom < C::kAtoms; ++atom)
       store.write(p.out, work, atom_column<C>(work, consumer, atom), p.accumulate,
                   [&](int i) { return acc.sums[atom][i]; });
+  }
+
+  // Eight lanes hold adjacent columns, which fill a sector in FP32, so this needs no staging.
+  CUTLASS_DEVICE void store_segment(Accumulators<C>& acc) const {
+    const Matrix sums = p.segments.sums_of(work.group - p.plan.groups, p.rows, p.cols);
+    const int first_row = lane_index() % 4 * 2;
+#pragma unroll
+    for (int atom = 0; atom < C::kAtoms; ++atom) {
+      const int col = thread_column<C>(work, consumer, atom, 0);
+      float* target = sums.at<float>(work.row + first_row, col);
+#pragma unroll
+      for (int n = 0; n < C::kWidth / 4; target += (n++ % 2 ? 7 : 1) * int64_t(p.cols)) {
+        const int row = first_row + n / 2 * 8 + n % 2;
+#pragma unroll
+        for (int h = 0; h < 2; ++h)
+          if (row < work.rows && col + 8 * h < p.cols) target[8 * h] = acc.sums[atom][n / 2 * 4 + 2 * h + n % 2];
+      }
+    }
   }
 };
 

@@ -15,7 +15,8 @@
 #pragma once
 
 #include "activations.cuh"
-#include "plan.cuh"
+#include "low_rank_term.cuh"
+#include "segments.cuh"
 #include "tiling.cuh"
 #include "weight_fields.cuh"
 
@@ -69,10 +70,13 @@ struct GemmParams {
   int plan_is_old;
   int evicts_a;            // whether A is read only once, and so should be evicted from L2 first
   PackedScales packed[2];  // for a[0] and a[1]
+  LowRankTerm low_rank;
+  Segments segments;
 };
 
 // One block's tile, as the scheduler hands it to the other warps. It covers `rows` output rows from `row` on, and
-// Config::kTileCols columns from `col` on. A negative group says that no tiles are left.
+// Config::kTileCols columns from `col` on. A negative group says that no tiles are left. In wgrad, the group is
+// `Summed::matrix`.
 struct alignas(16) WorkTile {
   int group, col, row, rows;
   int steps;          // the same for both blocks of a cluster, even if one has no rows

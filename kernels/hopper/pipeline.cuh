@@ -209,7 +209,7 @@ __device__ int atom_column(const WorkTile& work, int consumer, int atom) {
 // tokens, which must be permuted. A thread can decode any row, so taking the rows in that order does it at no cost.
 template <class C>
 __device__ int row_of_panel(int mma_row) {
-  return C::kDecodes && C::kActivates ? permuted_source(mma_row) : mma_row;
+  return C::kPermutes ? permuted_source(mma_row) : mma_row;
 }
 
 // A consumer's part of a tile that has B on the M side. Normally that is 64 of the rows, and all the panels. If the

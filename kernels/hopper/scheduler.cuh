@@ -30,7 +30,7 @@ class TileFinder {
       load_window();
       total = p.plan.header()->token_tiles * p.col_tiles;
     } else {
-      total = p.plan.groups * div_up(p.rows, kClusterRows) * p.col_tiles;
+      total = (p.segments.count + p.plan.groups) * div_up(p.rows, kClusterRows) * p.col_tiles;
     }
     // If the last wave would leave clusters idle, some of its tiles are cut in two by rows to occupy them.
     const unsigned clusters = gridDim.x / C::kCluster, last_wave = total % clusters;
@@ -100,11 +100,11 @@ class TileFinder {
 
   __device__ WorkTile find_wgrad_tile(int index) const {
     const unsigned row_tiles = div_up(p.rows, kClusterRows), per_group = row_tiles * p.col_tiles;
-    const int group = index / per_group;
-    const Span reduced = p.plan.spans[group];
+    const Summed summed = p.segments.summed_by(p.plan, index / per_group);
+    if (summed.matrix < 0) return {};
     const int2 tile = rasterize(index % per_group, row_tiles);
-    const int row = tile.x * kClusterRows, steps = div_up(reduced.rows, C::kDepth);
-    return {group, tile.y, row, min(kClusterRows, p.rows - row), steps, C::kMulticast, reduced};
+    const int row = tile.x * kClusterRows, steps = div_up(summed.span.rows, C::kDepth);
+    return {summed.matrix, tile.y, row, min(kClusterRows, p.rows - row), steps, C::kMulticast, summed.span};
   }
 };
 

@@ -42,18 +42,10 @@ CUTLASS_DEVICE void add_biases(const MmaParams& p, const MmaTile& tile, TileSums
   }
 }
 
-// Writes adjacent values that make 8 or 16 bytes.
-template <class T, int N>
-__device__ void store_row(T* target, const Floats<N>& values) {
-  using Vector = cute::conditional_t<N * sizeof(T) == 16, uint4, uint2>;
-  const auto packed = cutlass::NumericArrayConverter<T, float, N>()(values);
-  *reinterpret_cast<Vector*>(target) = reinterpret_cast<const Vector&>(packed);
-}
-
 // Writes one of a lane's rows of sums.
-template <class C>
-__device__ void store_sums(typename C::Output* target, const TileSums<C>& sums, int octet, int i) {
-  constexpr int kCount = 16 / sizeof(typename C::Output);
+template <class C, class T>
+__device__ void store_sums(T* target, const TileSums<C>& sums, int octet, int i) {
+  constexpr int kCount = 16 / sizeof(T);
 #pragma unroll
   for (int first = 0; first < kPlaces; first += kCount) {
     Floats<kCount> values;
@@ -63,12 +55,17 @@ __device__ void store_sums(typename C::Output* target, const TileSums<C>& sums, 
   }
 }
 
-// For wgrad: stores the sums as they are, or adds them to an FP32 result.
+// For wgrad: stores the sums as they are, or adds them to an FP32 result. A segment's go to its scratch memory.
 template <class C>
 CUTLASS_DEVICE void plain_epilogue(const MmaParams& p, const MmaTile& tile, TileSums<C>& sums) {
   using Output = typename C::Output;
   const int col = tile.col + Position<C>::column(0), first_row = tile.row, rows = tile.rows;
   if (col >= p.cols || (p.accumulate && tile.reduced.rows == 0)) return;
+  if (tile.group >= p.plan.groups) {
+    const Matrix own = p.segments.sums_of(tile.group - p.plan.groups, p.rows, p.cols);
+    return for_each_row<C>(tile,
+                           [&](int octet, int i, int row) { store_sums(own.at<float>(row, col), sums, octet, i); });
+  }
   const Matrix out = {p.out.data + tile.group * p.out_group_bytes, p.out.row_bytes};
   // A load cannot pass a store, so those of several rows come first. Those of all rows would spill registers.
   constexpr int kBatch = 4;

@@ -12,7 +12,8 @@
 #pragma once
 
 #include "activations.cuh"
-#include "plan.cuh"
+#include "low_rank_term.cuh"
+#include "segments.cuh"
 #include "tiling.cuh"
 #include "weight_fields.cuh"
 
@@ -29,8 +30,8 @@ struct MmaParams {
   WeightPart a[2];
   Matrix b[2];
   const int *a_index, *b_index;  // for each row of the plan, its row in a gathered operand; otherwise null
-  WeightPart low_rank_a[2];      // A and B for `rank` more k; see low_rank.cuh
-  Matrix low_rank_b;
+  LowRankTerm low_rank;
+  Segments segments;
   Matrix out;
   int64_t out_group_bytes;   // in wgrad, each group has a matrix of its own
   Matrix zeroed;             // the output again, if its rows in no group are to be zeroed
@@ -41,11 +42,11 @@ struct MmaParams {
   Matrix preactivation_grad, weighted_activation;
   float* topk_weight_grads;
   int rows, cols, depth;  // the output's rows and columns, and the length of one part of k
-  int rank, col_tiles, accumulate;
+  int col_tiles, accumulate;
 };
 
 // A block's tile. It covers `rows` output rows from `row` on, and Config::kTileCols columns from `col` on. A negative
-// group says that no tiles are left.
+// group says that no tiles are left. In wgrad, the group is `Summed::matrix`.
 struct MmaTile {
   int group, col, row, rows;
   Span reduced;  // in wgrad, the rows to sum over

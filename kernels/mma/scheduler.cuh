@@ -35,13 +35,15 @@ class MmaScheduler {
   __device__ MmaTile find_wgrad_tile(int index) const {
     const unsigned row_tiles = div_up(p.rows, C::kWidth), per_group = row_tiles * p.col_tiles;
     const int2 tile = tile_in_bands<kBand>(index % per_group, row_tiles, p.col_tiles);
-    const int group = index / per_group, row = tile.x * C::kWidth;
-    return {group, tile.y * C::kTileCols, row, min(C::kWidth, p.rows - row), p.plan.spans[group]};
+    const Summed summed = p.segments.summed_by(p.plan, index / per_group);
+    if (summed.matrix < 0) return {};
+    const int row = tile.x * C::kWidth;
+    return {summed.matrix, tile.y * C::kTileCols, row, min(C::kWidth, p.rows - row), summed.span};
   }
 
   __device__ int total() const {
-    const bool is_wgrad = C::kRagged == Ragged::Depth;
-    return (is_wgrad ? p.plan.groups * div_up(p.rows, C::kWidth) : p.plan.header()->token_tiles) * p.col_tiles;
+    if (C::kRagged == Ragged::Rows) return p.plan.header()->token_tiles * p.col_tiles;
+    return (p.segments.count + p.plan.groups) * div_up(p.rows, C::kWidth) * p.col_tiles;
   }
 
   __device__ void find(int index, int turn, int window) const {

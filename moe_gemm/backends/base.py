@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -20,11 +20,15 @@ PADDED_COLUMNS = 64  # Beside 4-bit weights, a kernel reads rows in whole runs o
 
 @dataclass(slots=True)
 class Rows:
-    """A matrix of tokens, and its scales if it is quantised. With an `index`, row r is `values[index[r]]`."""
+    """A matrix of tokens, and its scales if it is quantised. With an `index`, row r is `values[index[r]]`.
+
+    `is_private` marks the result of an `Activate` that had that field set.
+    """
 
     values: Array
     index: Array = None
     scale: Array = None
+    is_private: bool = False
 
     def __len__(self) -> int:
         return int((self.values if self.index is None else self.index).shape[0])
@@ -47,8 +51,8 @@ class Activate:
     Given `out_scale`, which is contiguous along its rows, the result is quantised to the weights' format of rows.
     `preactivation` receives the activation's argument, with the gate half first even if the weights interleave it.
 
-    With 4-bit weights, only the next GEMM may read `out`. Its rows have room for a multiple of `PADDED_COLUMNS`, which
-    the back end fills in the order that suits it.
+    `is_private` promises that only the next GEMM reads `out`, with 4-bit weights, and that its rows have room for a
+    multiple of `PADDED_COLUMNS`. The back end may then fill those in the order that suits it.
     """
 
     out: Array
@@ -59,6 +63,7 @@ class Activate:
     preactivation: Array
     topk_weights: Array = None
     out_scale: Array = None
+    is_private: bool = False
 
 
 @dataclass(slots=True)
@@ -114,6 +119,7 @@ class Gemm:
         grouping: if this is a call's first GEMM, what to write the plan from.
         follows_gemm: a GEMM on the same plan came before, and nothing since has written the weights.
         low_rank: added to the product before the epilogue. A back end that cannot do so refuses layers with a LoRA.
+        is_thin: `w` is 16-bit and has few rows, unlike the layer's weights, for which the tiles were picked.
     """
 
     x: tuple[Rows, ...]
@@ -123,6 +129,7 @@ class Gemm:
     fast_accum: bool = False
     follows_gemm: bool = False
     low_rank: LowRank | None = None
+    is_thin: bool = False
 
 
 @dataclass(slots=True)
@@ -227,11 +234,20 @@ class Schedule:
         self.row_tokens = Ref(first, (min(rows, slots),), (1,), torch.int32)
         self.slot_rows = Ref(first + 4 * slots, (slots,), (1,), torch.int32)
         self.row_weights = Ref(first + 8 * slots, self.row_tokens.shape, (1,), wide_dtype(dtype))
+        self._regrouping: Groups | None = None
 
     @property
     def shares_sms(self) -> bool:
         """Whether an SM may get several blocks. They spread over every SM, so only their number can keep some free."""
         return self.builder.gpu is not None and self.sms == self.builder.gpu.sm_count
 
+    def plan_again(self) -> None:
+        """For a plan that was written for other tiles. The next GEMM writes one for these, from the same groups."""
+        starts, sizes = (Ref(self.memory.address + 4 * i, (self.groups,), (2,), torch.int32) for i in range(2))
+        self._regrouping = Groups.from_spans(cast(torch.Tensor, starts), cast(torch.Tensor, sizes))
+        self.memory = self.builder.empty(index_shape(self.groups), torch.int32)
+
     def run(self, work: Gemm | Wgrad) -> None:
+        if self._regrouping is not None:
+            work.grouping, self._regrouping = self._regrouping, None
         self.backend.emit(self.builder, work, self)

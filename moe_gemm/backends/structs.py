@@ -11,7 +11,8 @@ from ctypes import c_float, c_int, c_int64, c_void_p
 import torch
 
 from moe_gemm.activation import Activation
-from moe_gemm.formats.base import Operand
+from moe_gemm.backends.base import LowRank
+from moe_gemm.formats.base import PLAIN, Operand
 from moe_gemm.formats.table import FORMATS
 from moe_gemm.runtime.builder import Ref
 from moe_gemm.runtime.layout import is_row_major, span_bytes
@@ -159,6 +160,22 @@ class WeightPart(ctypes.Structure):
             bias = biases[i] if len(biases) == 2 else biases[0].narrow(1, rows[0], width, rows[1]) if biases else None
             parts.append(cls.of(w_in[i], bias) if len(w_in) == 2 else cls.of(w_in[0], bias, *rows))
         return parts
+
+
+class LowRankTerm(ctypes.Structure):
+    _fields_ = (
+        ("a", c_void_p),
+        *((name, c_int64) for name in ("group_bytes", "row_bytes", "part_bytes")),
+        ("b", Matrix),
+        ("rank", c_int),
+    )
+
+    @classmethod
+    def of(cls, term: LowRank, in_two_parts: bool, interleaved: bool) -> "LowRankTerm":
+        """`in_two_parts` says that the kernel counts the gate's rows and the up projection's each from zero."""
+        parts = WeightPart.of_first_gemm([Operand(PLAIN.name, term.w)], (), in_two_parts, in_two_parts and interleaved)
+        first, part_bytes = parts[0], parts[-1].values - parts[0].values
+        return cls(first.values, first.group_bytes, first.row_bytes, part_bytes, Matrix.of(term.x), term.x.shape[1])
 
 
 class Plan(ctypes.Structure):

@@ -28,6 +28,7 @@ def backward(builder: Builder, refs: Refs, options: dict[str, Any]) -> None:
 
     The gradients of the weights that `options["accumulated"]` names are added to their buffers. A pass for the inputs
     may be given "out.kept.*" for its first GEMM's results. A pass for the weights then gets them as "kept.*".
+    The option "plans_again" says that the forward pass had weights of another format, and so other tiles.
     """
     grads = {name.removeprefix("out."): ref for name, ref in refs.items() if name.startswith("out.")}
     preactivation, routed, on_input = refs["preactivation"], options["routed"], options["weights_on_input"]
@@ -40,6 +41,8 @@ def backward(builder: Builder, refs: Refs, options: dict[str, Any]) -> None:
     experts, hidden_size, width = layer.shape
     sizes = (experts, count, math.prod(refs["topk_weights"].shape) if routed else 0)
     schedule = Schedule(builder, fusing(builder.gpu, layer, options), layer, sizes, refs["indices"], options, dtype)
+    if options.get("plans_again"):
+        schedule.plan_again()
     index, slot_rows = None, None
     if routed:
         shape = refs["topk_weights"].shape
@@ -71,9 +74,10 @@ def backward(builder: Builder, refs: Refs, options: dict[str, Any]) -> None:
     if "w_out" in grads:
         _wgrad(schedule, dy, Rows(first.weighted_activation), grads["w_out"], "w_out" in accumulated)
     if term is not None and "w_out_lora.a" in grads:
-        _wgrad(schedule, Rows(term.x), Rows(first.weighted_activation), grads["w_out_lora.a"])
+        low_rank.factor_grad(schedule, term.x, Rows(first.weighted_activation), grads["w_out_lora.a"])
     if "w_out_lora.b" in grads:
-        _wgrad(schedule, dy, _weighted(builder, refs["reduced.w_out_lora"], row_weights), grads["w_out_lora.b"])
+        reduced = _weighted(builder, refs["reduced.w_out_lora"], row_weights)
+        low_rank.factor_grad(schedule, reduced, dy, grads["w_out_lora.b"].mT)
     if "w_out_bias" in grads:
         _bias_grad(schedule, dy, row_weights, {"": grads["w_out_bias"]})
     if first.topk_weight_grads is not None:
@@ -103,17 +107,19 @@ def backward(builder: Builder, refs: Refs, options: dict[str, Any]) -> None:
             _wgrad(schedule, part, x, grads[name], name in accumulated)
     if term is not None and "w_in_lora.a" in grads:
         reduced_grad = _weighted(builder, term.x, schedule.row_weights if on_input else None)
-        _wgrad(schedule, reduced_grad, x, grads["w_in_lora.a"])
+        low_rank.factor_grad(schedule, reduced_grad, x, grads["w_in_lora.a"])
     if "w_in_lora.b" in grads:
-        _wgrad(schedule, Rows(first.preactivation_grad), Rows(refs["reduced.w_in_lora"]), grads["w_in_lora.b"])
+        low_rank.factor_grad(
+            schedule, refs["reduced.w_in_lora"], Rows(first.preactivation_grad), grads["w_in_lora.b"].mT
+        )
 
 
-def _weighted(builder: Builder, values: Ref, row_weights: Ref | None) -> Rows:
+def _weighted(builder: Builder, values: Ref, row_weights: Ref | None) -> Ref:
     if row_weights is None:
-        return Rows(values)
+        return values
     result = builder.empty(values.shape, values.dtype)
     builder.call(lambda t, weights, out: torch.mul(t, weights[:, None], out=out), values, row_weights, result)
-    return Rows(result)
+    return result
 
 
 def _transposed(w: Operand) -> Operand:
@@ -144,7 +150,7 @@ def _bias_term(schedule: Schedule, dy: Rows, bias: Ref) -> Ref:
     (count, columns), builder = bias.shape, schedule.builder
     copies = Ref(bias.address, (count, _VECTOR, columns), (bias.strides[0], 0, bias.strides[1]), bias.dtype)
     products = builder.zeros((len(dy), _VECTOR), bias.dtype)
-    schedule.run(Gemm((dy,), (Operand(PLAIN.name, builder.copy(copies)),), Linear(products)))
+    schedule.run(Gemm((dy,), (Operand(PLAIN.name, builder.copy(copies)),), Linear(products), is_thin=True))
     return products
 
 

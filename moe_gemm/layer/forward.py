@@ -74,14 +74,16 @@ def forward(builder: Builder, refs: Refs, options: dict[str, Any]) -> None:
             if topk_weights is not None and len(topk_weights.shape) == 2:
                 topk_weights = builder.flatten(topk_weights)
 
-        padding = -width % PADDED_COLUMNS if layer.format.bits == 4 else 0
-        hidden = Rows(builder.empty((count, width + padding), dtype).narrow(1, 0, width))
+        is_private = layer.format.bits == 4 and preactivation is None and "w_out_lora" not in layer.loras
+        padding = -width % PADDED_COLUMNS if is_private else 0
+        hidden = Rows(builder.empty((count, width + padding), dtype).narrow(1, 0, width), is_private=is_private)
         # A tile holds whole blocks of a row, so it can quantise by block. A scale by row needs a launch of its own.
         if format is not None and format.block is not None:
             fields = format.fields((count, width))
             hidden = Rows(builder.empty(*fields["values"]), scale=empty_by_step(builder, *fields["scale"][0]))
         first = Activate(hidden.values, layer.fused_activation, layer.interleaved, dtype, w_in_bias, preactivation)
         first.topk_weights, first.out_scale = schedule.row_weights if on_input else None, hidden.scale
+        first.is_private = is_private
         gemm = Gemm((x,), layer.w_in, first, grouping, fast_accum)
         if lora := layer.loras.get("w_in_lora"):
             gemm.low_rank = low_rank.forward_term(schedule, x, lora, refs.get("reduced.w_in_lora"), grouping)

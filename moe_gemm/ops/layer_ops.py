@@ -1,7 +1,7 @@
 """The fused layer as ops. Besides its inputs, backward gets only the pre-activations and the index arrays.
 
-A LoRA adds its rows at their rank. With quantised weights it gets a copy of the routing in their
-place. It widens the weights and runs the layer again.
+A LoRA adds its rows at their rank. Backward widens quantised weights. With FP8 ones it gets only a copy of the
+routing, and runs the layer again, because the pre-activations of quantised rows are a few percent off.
 """
 
 import math
@@ -13,8 +13,10 @@ import torch
 from moe_gemm.backends import choice
 from moe_gemm.backends.base import index_shape
 from moe_gemm.formats.base import FIELDS, PLAIN, Layout
+from moe_gemm.formats.table import FORMATS
 from moe_gemm.layer.backward import backward
 from moe_gemm.layer.forward import forward
+from moe_gemm.lora import padded_rank
 from moe_gemm.ops import composite
 from moe_gemm.ops.call import DTYPE_NAMES, DTYPES, Call, Op, Run
 from moe_gemm.ops.gemm_ops import groups_used
@@ -46,13 +48,15 @@ def _rows(call: Call) -> int:
 
 
 def _ranks(call: Call) -> dict[str, int]:
-    return {name.removesuffix(".a"): t.shape[1] for name, t in call.tensors.items() if name in _FIRST_FACTORS}
+    return {
+        name.removesuffix(".a"): padded_rank(t.shape[1]) for name, t in call.tensors.items() if name in _FIRST_FACTORS
+    }
 
 
 def _results(call: Call) -> dict[str, Layout]:
     dtype = DTYPES[call.options["dtype"]]
     results = {"y": (tuple(call.tensors["x"].shape), dtype)}
-    if call.options.get("saves") and call.options["format"] != PLAIN.name:
+    if call.options.get("saves") and FORMATS[call.options["format"]].rows is not None:
         results |= {f"copy.{name}": (tuple(t.shape), t.dtype) for name, t in call.tensors.items() if name in _ROUTING}
     elif call.options.get("saves"):
         rows, w_in = _rows(call), parts_of(call.tensors, "w_in")
@@ -77,6 +81,8 @@ def _widened(call: Call, run: Run) -> Call:
         *w_in, w_out = (run(dequantize_call(w, dtype))[0] for w in (*layer.w_in, layer.w_out))
         tensors |= named("w_in", w_in if len(w_in) == 2 else w_in[0]) | {"w_out": w_out}
         plain = Call(call.op, tensors, call.options | {"format": PLAIN.name, "fast_accum": False})
+        if "preactivation" in tensors:
+            return Call(plain.op, tensors, plain.options | {"plans_again": True})
         results = dict(zip(plain.results(), run(plain), strict=True))
     return _save(Call(plain.op, tensors | results, plain.options), ())
 
@@ -115,11 +121,10 @@ def _to_keep(call: Call, wanted: Collection[str]) -> dict[str, Tensor]:
 
 
 def _new_grad(name: str, tensor: Tensor) -> Tensor:
-    """A weight's gradient takes the weight's orientation, which spares autograd a transposing copy.
-
-    A LoRA's b gets a transposed one, since a wgrad tile can be cut to few rows but not to few columns.
-    """
-    if name.endswith("_lora.b") or (name.startswith("w_") and tensor.ndim == 3 and not is_row_major(tensor)):
+    """A weight's gradient takes the weight's orientation, and a factor's its strides, which spares autograd a copy."""
+    if "_lora" in name:
+        return torch.empty_like(tensor)
+    if name.startswith("w_") and tensor.ndim == 3 and not is_row_major(tensor):
         _, rows, cols = tensor.shape
         return tensor.new_empty_strided(tensor.shape, (rows * cols, 1, rows))
     return tensor.new_empty(tensor.shape)

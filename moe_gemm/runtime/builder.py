@@ -116,12 +116,15 @@ class Builder:
         self.call(torch.Tensor.copy_, ref := self.empty(source.shape, dtype or source.dtype), source)
         return ref
 
-    def contiguous(self, ref: Ref) -> Ref:
+    @staticmethod
+    def is_contiguous(ref: Ref) -> bool:
         dense = _dense_strides(ref.shape)
-        same = ref.strides == dense or all(
+        return ref.strides == dense or all(
             n == 1 or a == b for n, a, b in zip(ref.shape, ref.strides, dense, strict=True)
         )
-        return ref if same else self.copy(ref)
+
+    def contiguous(self, ref: Ref) -> Ref:
+        return ref if self.is_contiguous(ref) else self.copy(ref)
 
     def flatten(self, ref: Ref) -> Ref:
         """Joins the first two axes, in a copy if their strides do not allow a view."""

@@ -11,10 +11,10 @@ import torch
 from mma_jobs import JOBS, kernel_for
 
 from moe_gemm import backends, runtime
-from moe_gemm.backends import few_tokens, portable, quantize, router, rows, widen
+from moe_gemm.backends import factors, few_tokens, portable, quantize, router, rows, segments, widen
 from moe_gemm.backends.decoding import Decoding
+from moe_gemm.backends.hopper import packed, variant
 from moe_gemm.backends.hopper import tile_choice as tiles
-from moe_gemm.backends.hopper import variant
 from moe_gemm.backends.hopper.variant import Job
 from moe_gemm.formats.fp8 import FP8
 from moe_gemm.runtime import compiler
@@ -42,14 +42,15 @@ def gathering(element, output, epilogue, **options):
     return Job(element, output, epilogue, **{"gathered": "B", "gate": "Split", "activation": "swiglu"} | options)
 
 
-def wgrad(element, output, gathered):
-    return Job(element, output, "PlainEpilogue", "Depth", "MN", gathered), tiles.for_wgrad(gathered, SMS)
+def wgrad(element, output, gathered, rows=1024):
+    return Job(element, output, "PlainEpilogue", "Depth", "MN", gathered), tiles.for_wgrad(gathered, rows, SMS)
 
 
 SCALED_LINEAR = Job(FP8, BF16, "LinearEpilogue", promotion="Scaled")
 QUANTIZING = gathering(FP8, BF16, "QuantizingEpilogue", promotion="Scaled")
 MXFP4, NVFP4 = Decoding("Mxfp4", torch.uint8, 32), Decoding("Nvfp4", FP8, 16, straddles=True)
 INT4 = Decoding("Int4", FP16, 32, has_zeros=True, straddles=True, ends_mid_vector=True)
+FOUR_BIT = gathering(BF16, BF16, "ActivationEpilogue", decoding=MXFP4)
 HOPPER = {
     "linear": (Job(BF16, BF16, "LinearEpilogue"), gemm_tile()),
     "linear-fp16-transposed": (Job(FP16, FP16, "LinearEpilogue", major_a="MN"), gemm_tile()),
@@ -65,6 +66,13 @@ HOPPER = {
     "backward": (gathering(BF16, BF16, "BackwardEpilogue", major_a="MN", gate="None"), gathering_tile()),
     "wgrad-gathered-a": wgrad(BF16, BF16, "A"),
     "wgrad-gathered-b-fp32": wgrad(BF16, FP32, "B"),
+    "wgrad-thin": wgrad(BF16, FP32, "A", rows=16),
+    "thin": (Job(BF16, BF16, "LinearEpilogue", gathered="B"), tiles.for_thin_gemm(256)),
+    "linear-lora": (Job(BF16, BF16, "LinearEpilogue", adds_low_rank=True), gemm_tile()),
+    "backward-lora": (
+        gathering(BF16, BF16, "BackwardEpilogue", major_a="MN", gate="None", adds_low_rank=True),
+        gathering_tile(),
+    ),
     "fp8-fast": (Job(FP8, FP16, "LinearEpilogue"), gemm_tile()),
     "fp8-promoted-swiglu": (
         gathering(FP8, BF16, "ActivationEpilogue", promotion="Plain"),
@@ -74,9 +82,13 @@ HOPPER = {
     "fp8-block-many-rows": (SCALED_LINEAR, gemm_tile(-1, "Scaled")),
     "fp8-quantizing": (QUANTIZING, gathering_tile(sums="Scaled", whole_panels=False)),
     "fp8-quantizing-many-rows": (QUANTIZING, gathering_tile(sums="Scaled")),
-    "mxfp4-swiglu": (gathering(BF16, BF16, "ActivationEpilogue", decoding=MXFP4), gathering_tile(sums="Decoded")),
+    "mxfp4-swiglu": (FOUR_BIT._replace(permutes=True), gathering_tile(sums="Decoded")),
+    "mxfp4-swiglu-lora": (FOUR_BIT._replace(adds_low_rank=True), gathering_tile(sums="Decoded")),
     "nvfp4-split-k": (Job(BF16, BF16, "LinearEpilogue", decoding=NVFP4), gemm_tile(0, "Decoded")),
-    "int4-fp16": (gathering(FP16, FP16, "ActivationEpilogue", decoding=INT4), gathering_tile(sums="Decoded")),
+    "int4-fp16": (
+        gathering(FP16, FP16, "ActivationEpilogue", decoding=INT4, permutes=True),
+        gathering_tile(sums="Decoded"),
+    ),
 }
 PORTABLE = portable.kernel(BF16, BF16, a_row_major=True, b_row_major=False, aligned=True)
 FOR_EVERY_GPU = {
@@ -84,6 +96,9 @@ FOR_EVERY_GPU = {
     "quantize": quantize.kernel(BF16),
     "widen-fp8": widen.kernel(FP16, 8, Decoding()),
     "widen-int4": widen.kernel(BF16, 4, INT4),
+    "add-segments": segments.kernel(BF16),
+    "pack-factor": factors.kernel(FP32, BF16, packs=True),
+    "unpack-gradient": factors.kernel(FP16, FP32, packs=False),
     "router": router.router_kernel(BF16, warp_words=64),
 }
 FEW_TOKENS = {
@@ -119,6 +134,7 @@ KERNELS = {
     "sort": (rows.sort_kernel("sort_slots", BF16, False, False), "sm_90a"),
     "sort-bounded": (rows.sort_kernel("sort_slots", BF16, False, True), "sm_80"),
     "sort-quantizing": (rows.sort_kernel("sort_slots", BF16, True, False), "sm_90a"),
+    "permute": (packed.PERMUTE, "sm_90a"),
     "combine": (rows.combine_kernel(BF16, rows_in_flight=10), "sm_90a"),
 }
 

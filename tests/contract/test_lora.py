@@ -3,6 +3,7 @@
 import pytest
 import torch
 from any_format import assert_same_bits, layer_in, tokens_in
+from four_bit_problems import choose_by_width
 from layer_gradients import assert_gradients_close, gradcheck_fused, gradients, layer_float64
 from layers import FORMS, make_layer, make_tokens
 from tile_choice import force_mma_tile
@@ -96,6 +97,8 @@ def test_the_fused_form_saves_and_counts_only_the_rank_more():
         with FlopCounterMode(display=False) as counter:
             y = moe_experts(x, ids, weights, **layer)
         by_slot = [t for t in y.grad_fn.saved_tensors if t.shape[0] == ids.numel()]
+        given = {t.data_ptr() for t in pytree.tree_leaves(layer)}
+        assert {t.data_ptr() for t in y.grad_fn.saved_tensors if t.ndim == 3} == given, "a factor's copy was saved"
         return sum(t.shape[1] for t in by_slot), counter.get_total_flops() // (2 * ids.numel())
 
     plain = make_layer("cpu")
@@ -113,6 +116,54 @@ def test_on_every_tile_of_the_mma_back_end(mma, monkeypatch, tile, format):
     force_mma_tile(monkeypatch, tile)
     layer = with_loras(layer_in(format, mma), 72 if tile == "wide" else 24)
     assert_right(moe_experts, layer, tokens_in(layer, 300))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_large_tiles")
+@pytest.mark.parametrize(("form", "tokens"), [("swiglu", 4), ("swiglu", 700), ("llama4", 700), ("interleaved", 700)])
+def test_on_the_smallest_and_the_widest_tiles_of_the_hopper_back_end(hopper, form, tokens):
+    layer = with_loras(make_layer(hopper, **FORMS[form]), 24)
+    assert_right(moe_experts, layer, make_tokens(layer, tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [4, 30, 60, 700])
+def test_on_the_4_bit_tiles_of_the_hopper_back_end(hopper, monkeypatch, tokens):
+    choose_by_width(monkeypatch)
+    layer = with_loras(layer_in("mxfp4", hopper), 24)
+    assert_right(moe_experts, layer, tokens_in(layer, tokens))
+
+
+def test_all_tokens_on_one_expert(device):
+    layer = with_loras(make_layer(device), 16)
+    x, ids, weights = make_tokens(layer, 1700, top_k=1)
+    assert_right(moe_experts, layer, (x, torch.full_like(ids, 4), weights))
+
+
+LAYOUTS = {
+    "contiguous": lambda t: t.contiguous(),
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "experts adjacent": lambda t: t.permute(2, 1, 0).contiguous().permute(2, 1, 0),
+    "shared by the experts": lambda t: t[:1].expand_as(t),
+    "with gaps and an offset": lambda t: t.new_full((*t.shape, 3), torch.nan)[..., 1].copy_(t),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_factors_with_any_strides(device, layout, dtype):
+    layer = with_loras(make_layer(device), 8, dtype=dtype)
+    names, (x, ids, weights) = ("w_in_lora", "w_out_lora"), make_tokens(layer, 40)
+    dy = torch.randn_like(x)
+
+    def results(factors):
+        leaves = [t.detach().requires_grad_() for t in factors]
+        y = moe_experts(x, ids, weights, **layer | {n: LoRA(*leaves[2 * i : 2 * i + 2]) for i, n in enumerate(names)})
+        return y, *torch.autograd.grad(y, leaves, dy)
+
+    factors = [LAYOUTS[layout](t) for name in names for t in (layer[name].a, layer[name].b)]
+    for actual, expected in zip(results(factors), results([t.contiguous() for t in factors]), strict=True):
+        assert_same_bits(actual, expected)
 
 
 @pytest.mark.filterwarnings("error:moe_gemm is taking a slower path")

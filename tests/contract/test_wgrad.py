@@ -1,7 +1,9 @@
 import pytest
 import torch
+from calls import call_of, launches
 
 from moe_gemm import Groups, grouped_gemm_wgrad
+from moe_gemm.runtime.device import get_device
 from support import assert_rows_close, packed, poison_allocator, randn, transposed, wgrad_float64
 
 
@@ -68,6 +70,35 @@ def test_padded_rows(device):
     dy, x, m_sizes = problem(device, [30, 0, 9], spare=57)
     dw = grouped_gemm_wgrad(dy.view(3, 32, -1), x.view(3, 32, -1), Groups.from_padded(m_sizes, 32))
     assert_rows_close(dw, wgrad_float64(dy, x, [(0, 30), (32, 0), (64, 9)]))
+
+
+# A group is cut from 1536 rows on. These start within a segment's rows, and leave gaps.
+LONG_SPANS = [(5, 1535), (1540, 1536), (3076, 0), (3100, 7), (3583, 5201), (8784, 1600)]
+
+
+@pytest.mark.parametrize(("n", "k"), [(328, 200), (8, 520)])
+def test_long_groups_are_cut_in_a_fixed_order(fusing, n, k):
+    dy, x, _ = problem(fusing, [10500], n, k)
+    dy[:5] = x[3107:3583] = dy[10384:] = torch.nan
+    groups = Groups.from_spans(*torch.tensor(LONG_SPANS, device=fusing).T)
+    assert launches(call_of(grouped_gemm_wgrad, dy, x, groups), get_device(0))[-1].kernel.entry == "add_segments"
+    expected = wgrad_float64(dy, x, LONG_SPANS)
+    poison_allocator(fusing)
+    assert_rows_close(first := grouped_gemm_wgrad(dy, x, groups), expected)
+    for num_sms in (None, None, 2, 7):
+        assert torch.equal(grouped_gemm_wgrad(dy, x, groups, num_sms=num_sms), first)
+    out = randn(len(LONG_SPANS), n, k + 8, device=fusing, dtype=torch.float32)
+    start = out.clone()
+    grouped_gemm_wgrad(dy, x, groups, out=out[..., :k], accumulate=True)
+    assert_rows_close(out[..., :k], start[..., :k] + expected)
+    assert torch.equal(out[..., k:], start[..., k:])
+
+
+@pytest.mark.parametrize(("rows", "n", "is_cut"), [(1535, 256, False), (10240, 256, True), (10**6, 2**15, False)])
+def test_only_a_group_that_would_leave_sms_idle_is_cut(rows, n, is_cut):
+    dy, x, m_sizes = problem("meta", [rows], n, 256)
+    entries = [step.kernel.entry for step in launches(call_of(grouped_gemm_wgrad, dy, x, m_sizes))]
+    assert entries == ["setup_groups", "hopper_gemm", *["add_segments"] * is_cut]
 
 
 def test_repeats_give_the_same_bits(gpu):

@@ -31,6 +31,7 @@ from tests.contract import (  # noqa: E402
     test_fp8,
     test_gemm,
     test_gradients,
+    test_lora,
     test_max_rows,
     test_wgrad,
 )
@@ -64,10 +65,20 @@ def portable():
 
 def mma():
     with moe_gemm.use_backend("mma"), pytest.MonkeyPatch.context() as patch:
-        for part in (gemm, wgrad, backward, four_bit):
+        for part in (gemm, wgrad, segments, backward, lora, four_bit):
             part()
         for case in test_every_tile.CASES.values():
             test_every_tile.test_every_tile_gives_the_same_right_bits(GPU, patch, *case)
+
+
+def segments():
+    test_wgrad.test_long_groups_are_cut_in_a_fixed_order(GPU, 328, 200)
+
+
+def lora():
+    test_lora.test_every_form(GPU, "swiglu")
+    test_lora.test_over_quantised_weights(GPU, "mxfp4")
+    test_lora.test_all_tokens_on_one_expert(GPU)
 
 
 def layer():
@@ -130,9 +141,11 @@ def few_tokens():
         test_few_tokens.test_every_block(GPU, "nvfp4", 1, patch)
 
 
+PARTS = (gemm, wgrad, segments, portable, layer, backward, lora, fp8_gemm, fp8_layer, four_bit, few_tokens, mma)
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in (gemm, wgrad, portable, layer, backward, fp8_gemm, fp8_layer, four_bit, few_tokens, mma):
+    for part in PARTS:
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             with pytest.MonkeyPatch.context() as tiles:
                 if part is not few_tokens:

@@ -16,8 +16,8 @@ WIDENS_FP8 = False
 
 
 def refusal(work: Gemm | Wgrad | LayerWeights) -> str | None:
-    if isinstance(work, LayerWeights) and work.loras:
-        return ""  # The kernel has no low-rank step, and the caller can do nothing about that.
+    if isinstance(work, LayerWeights) and work.loras and work.format.rows is not None:
+        return ""  # It quantises the rows for FP8 weights as it goes, which leaves none for a LoRA's factors.
     return alignment.refusal(work)
 
 
@@ -26,7 +26,7 @@ def tiles(
 ) -> Sequence[Tile]:
     """One tile for a single GEMM. For a layer, one for the GEMMs that gather or activate, and one for the others."""
     if isinstance(work, Wgrad):
-        return (tile_choice.for_wgrad("None", sms),)
+        return ()  # Its tiles cut up the result, and not the plan's rows.
     if isinstance(work, LayerWeights):
         return tile_choice.for_layer(live_rows, work, sms, main_loop(work.format, fast_accum), batch_invariant)
     x, (groups, n, _) = work.x[0].values, work.w[0].values.shape

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moe_gemm.backends import rows
+from moe_gemm.backends import rows, segments
 from moe_gemm.backends.base import Activate, ActivationGrad, Gemm, Linear, Rows, Schedule, Slots, Wgrad
 from moe_gemm.backends.decoding import decoding
 from moe_gemm.backends.hopper import packed, tile_choice
@@ -14,6 +14,7 @@ from moe_gemm.backends.hopper.variant import LINE_BYTES, Job, Side, Tile, kernel
 from moe_gemm.backends.structs import (
     ActivationParams,
     Bias,
+    LowRankTerm,
     Matrix,
     PackedScales,
     PermuteJob,
@@ -36,7 +37,9 @@ def emit(builder: Builder, work: Gemm | Wgrad, schedule: Schedule) -> None:
     params = GemmParams(plan=rows.plan_of(schedule))
     if isinstance(work, Wgrad):
         job, tile = _wgrad(params, work, schedule)
-        most_row_tiles = schedule.groups * block_count(params.rows, tile.rows)
+        row_tiles = block_count(params.rows, tile.rows)
+        params.segments = segments.cut(schedule, work, row_tiles * block_count(params.cols, tile.cols) * tile.cluster)
+        most_row_tiles = (params.segments.count + schedule.groups) * row_tiles
     else:
         job, tile = _gemm(params, work, schedule)
         params.evicts_a = tile_choice.reads_weights_once(schedule.live_rows, schedule.groups)
@@ -44,6 +47,8 @@ def emit(builder: Builder, work: Gemm | Wgrad, schedule: Schedule) -> None:
     params.col_tiles = block_count(params.cols, tile.cols // 2 if job.gate == "Split" else tile.cols)
     most_tiles = most_row_tiles * params.col_tiles * (2 if job.halves_last_wave(tile) else 1)
     builder.launch(kernel(job, tile), min(schedule.sms // tile.cluster, most_tiles) * tile.cluster, params)
+    if isinstance(work, Wgrad):
+        segments.add(schedule, work, params.segments)
 
 
 def _gather(params: GemmParams, x: Rows) -> None:
@@ -60,20 +65,24 @@ def _wgrad(params: GemmParams, work: Wgrad, schedule: Schedule) -> tuple[Job, Ti
             _gather(params, x)
     gathered: Side = "A" if work.right.index is not None else "None" if work.left.index is None else "B"
     job = Job(work.left.values.dtype, work.out.dtype, "PlainEpilogue", "Depth", "MN", gathered)
-    tile = tile_choice.for_wgrad(gathered, schedule.sms)
+    tile = tile_choice.for_wgrad(gathered, work.out.shape[1], schedule.sms)
     params.out = maps.stacked_map(work.out, store_lines(job, tile) * 2 // work.out.dtype.itemsize)
     _, params.rows, params.cols = work.out.shape
     params.accumulate = work.accumulate
     return job, tile
 
 
-def _write_plan(work: Gemm, tile: Tile, schedule: Schedule) -> tuple[Rows, ...]:
-    """Launches what must come before a call's first GEMM. Returns the rows as the GEMM should read them."""
-    x, gpu, permute = work.x[0], schedule.builder.gpu, PermuteJob()
-    if work.grouping is None or gpu is None:
-        return (Rows(packed.with_padding(x.values)),) if tile.decodes else work.x  # The first GEMM permuted them.
-    if tile.decodes:
+def _prepare(work: Gemm, tile: Tile, schedule: Schedule) -> tuple[Rows, ...]:
+    """Launches what must come before a GEMM, such as the plan's writer. Returns the rows as it should read them."""
+    x, permute = work.x[0], PermuteJob()
+    if x.is_private:  # The first GEMM permuted them.
+        x = Rows(packed.with_padding(x.values))
+    elif tile.decodes:
         x, permute = packed.permuted(schedule.builder, x)
+    if work.grouping is None:
+        if permute.blocks:
+            schedule.builder.launch(packed.PERMUTE, permute.blocks, permute)
+        return x, *work.x[1:]
     prefetch = prefetch_for(work.w[0].values, schedule.rows, schedule.shares_sms)
     if isinstance(work.grouping, Slots):
         rows.sort(schedule, work.grouping, work, prefetch=prefetch, permute=permute)
@@ -87,7 +96,8 @@ def _write_plan(work: Gemm, tile: Tile, schedule: Schedule) -> tuple[Rows, ...]:
 def _gemm(params: GemmParams, work: Gemm, schedule: Schedule) -> tuple[Job, Tile]:
     e, gathers = work.epilogue, work.x[0].index is not None
     tile: Tile = schedule.tiles[-1 if isinstance(e, Linear) and not gathers else 0]
-    x, parts = _write_plan(work, tile, schedule), [(w, _ALL_ROWS) for w in work.w]
+    tile = tile_choice.for_thin_gemm(params.plan.tile_rows) if work.is_thin else tile
+    x, parts = _prepare(work, tile, schedule), [(w, _ALL_ROWS) for w in work.w]
     dtype, sums = x[0].values.dtype, promotion(FORMATS[work.w[0].format], work.fast_accum)
     job = Job(dtype, dtype, "LinearEpilogue", gathered="B" if gathers else "None", promotion=sums)
     job = job if is_row_major(work.w[0].values) else job._replace(major_a="MN")
@@ -103,6 +113,9 @@ def _gemm(params: GemmParams, work: Gemm, schedule: Schedule) -> tuple[Job, Tile
             job, parts = _activate(params, e, parts, job, tile)
         else:
             job = _differentiate(params, e, job)
+    if work.low_rank is not None:
+        params.low_rank = LowRankTerm.of(work.low_rank, job.gate == "Split", isinstance(e, Activate) and e.interleaved)
+        job = job._replace(adds_low_rank=True)
     _operands(params, tile, parts, x)
     return _scales(params, job, tile, parts, x[0]), tile
 
@@ -149,14 +162,14 @@ def _activate(params: GemmParams, e: Activate, parts: list[Part], job: Job, tile
         params.bias.stride *= row_step
         if len(parts) == 1:
             parts = [(parts[0][0], (first, row_step)) for first in (0, first_up_row)]
-    params.out = maps.ragged_store_map(packed.with_padding(e.out) if tile.decodes else e.out, store_lines(job, tile))
+    params.out = maps.ragged_store_map(packed.with_padding(e.out) if e.is_private else e.out, store_lines(job, tile))
     if e.out_scale is not None:
         params.quantized, params.quantized_scales = Matrix.of(e.out), Matrix.of(e.out_scale.mT)
     if e.preactivation is not None:
         params.saves_preactivation = True
         for i, part in enumerate(e.preactivation.chunk(1 + e.activation.gated, 1)):
             params.saved[i] = maps.ragged_store_map(part, store_lines(job, tile))
-    return job, parts
+    return job._replace(permutes=e.is_private), parts
 
 
 def _differentiate(params: GemmParams, e: ActivationGrad, job: Job) -> Job:

@@ -7,6 +7,9 @@ from moe_gemm.backends.rows import PLAN_THREADS
 from moe_gemm.backends.structs import Matrix, PermuteJob
 from moe_gemm.formats.base import block_count
 from moe_gemm.runtime.builder import Builder, Ref
+from moe_gemm.runtime.kernel import Kernel
+
+PERMUTE = Kernel("permute.cu", "permute", threads=PLAN_THREADS)
 
 
 def with_padding(rows: Ref) -> Ref:

@@ -5,7 +5,17 @@ from ctypes import c_int, c_int64, c_void_p
 
 from moe_gemm.backends.hopper.scale_layout import is_by_step
 from moe_gemm.backends.hopper.variant import LINE_BYTES, PANEL_ROWS
-from moe_gemm.backends.structs import ActivationParams, Bias, Matrix, PackedScales, Plan, TopkWeights, WeightScales
+from moe_gemm.backends.segments import Segments
+from moe_gemm.backends.structs import (
+    ActivationParams,
+    Bias,
+    LowRankTerm,
+    Matrix,
+    PackedScales,
+    Plan,
+    TopkWeights,
+    WeightScales,
+)
 from moe_gemm.runtime.builder import Ref
 from moe_gemm.runtime.tensor_map import TensorMap, tensor_map
 
@@ -39,7 +49,9 @@ class GemmParams(ctypes.Structure):
         *((name, c_int) for name in ("rows", "cols", "depth", "col_tiles", "steps", "part_steps")),
         *((name, c_int) for name in ("accumulate", "saves_preactivation", "plan_is_old", "evicts_a")),
         ("packed", PackedScales * 2),
-        ("_padding", ctypes.c_char * 8),  # TMA descriptors align the struct to 64 bytes.
+        ("low_rank", LowRankTerm),
+        ("segments", Segments),
+        ("_padding", ctypes.c_char * 56),  # TMA descriptors align the struct to 64 bytes.
     )
 
 

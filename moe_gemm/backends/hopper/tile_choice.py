@@ -15,6 +15,7 @@ _SMALL = Tile(consumers=1, atoms=1, width=64)
 _MEDIUM = Tile(consumers=2, atoms=1, width=128)
 _WIDE = Tile(consumers=2, atoms=1, width=256, multicast="B")
 _NARROW = Tile(consumers=1, atoms=1, width=128)  # For a single GEMM with too few columns to fill the GPU otherwise.
+_TALL = Tile(consumers=1, atoms=1, width=256, width_step=PANEL_ROWS)
 # Two atoms put a gate row and its up row in one thread, and share the scratch registers of promoted FP8 sums.
 # Gathered rows cannot be multicast, so the weights are.
 _SMALL_PAIR = Tile(consumers=1, atoms=2, width=64)
@@ -125,8 +126,15 @@ def _for_shapes(
     return min((pair for pair in pairs if all(_is_usable(tile, sms, batch_invariant) for tile in pair)), key=estimate)
 
 
-def for_wgrad(gathered: Side, sms: int) -> Tile:
-    """The gathered operand takes the narrow side, and the other one is multicast."""
+def for_thin_gemm(plan_rows: int) -> Tile:
+    """For weights of about one panel, on a plan that counts tiles of so many rows. It only waits for its tokens."""
+    return _SMALL if plan_rows <= _SMALL.rows else _NARROW if plan_rows <= _NARROW.rows else _TALL
+
+
+def for_wgrad(gathered: Side, rows: int, sms: int) -> Tile:
+    """For a result of so many rows. The gathered operand takes the narrow side, and the other one is multicast."""
+    if rows <= PANEL_ROWS and gathered != "B":  # It only waits for A, so its stages hold little else.
+        return Tile(consumers=2, atoms=2, width=PANEL_ROWS, width_step=PANEL_ROWS)
     if gathered == "B":
         return Tile(consumers=2, atoms=2, width=128, multicast="A" if sms > 1 else "None", width_step=PANEL_ROWS)
     return Tile(consumers=2, atoms=1, width=256, multicast="B" if sms > 1 else "None", width_step=PANEL_ROWS)

@@ -114,6 +114,8 @@ class Job(NamedTuple):
     activation: str = "void"
     promotion: Promotion = "None"
     decoding: Decoding = Decoding()
+    permutes: bool = False  # whether the result is in the order of k that 4-bit weights need
+    adds_low_rank: bool = False
 
     def halves_last_wave(self, tile: Tile) -> bool:
         """Whether SMs that would idle in the last wave take half the rows of its tiles."""
@@ -168,6 +170,8 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "BOX_ROWS": tile.box_rows,
         "LINES_B": tile.lines,
         "SPLITS_K": int(tile.splits_k),
+        "PERMUTES": int(job.permutes),
+        "ADDS_LOW_RANK": int(job.adds_low_rank),
         "STAGES": stages,
         "SCALE_BUFFERS": buffers,
         "STORE_LINES": store_lines(job, tile),

@@ -3,13 +3,13 @@
 import ctypes
 from ctypes import c_int, c_int64, c_void_p
 
-from moe_gemm.backends import rows
-from moe_gemm.backends.base import Activate, ActivationGrad, Gemm, Linear, LowRank, Rows, Schedule, Slots, Wgrad
+from moe_gemm.backends import rows, segments
+from moe_gemm.backends.base import Activate, ActivationGrad, Gemm, Linear, Rows, Schedule, Slots, Wgrad
 from moe_gemm.backends.decoding import decoding, storage
 from moe_gemm.backends.mma import tile_choice
 from moe_gemm.backends.mma.variant import Job, Tile, fit, kernel
-from moe_gemm.backends.structs import ActivationParams, Matrix, Plan, TopkWeights, WeightPart, address
-from moe_gemm.formats.base import PLAIN, Operand, block_count
+from moe_gemm.backends.structs import ActivationParams, LowRankTerm, Matrix, Plan, TopkWeights, WeightPart, address
+from moe_gemm.formats.base import block_count
 from moe_gemm.formats.table import FORMATS
 from moe_gemm.runtime.builder import Builder
 from moe_gemm.runtime.layout import is_row_major
@@ -21,8 +21,8 @@ class MmaParams(ctypes.Structure):
         ("a", WeightPart * 2),
         ("b", Matrix * 2),
         *((name, c_void_p) for name in ("a_index", "b_index")),
-        ("low_rank_a", WeightPart * 2),
-        ("low_rank_b", Matrix),
+        ("low_rank", LowRankTerm),
+        ("segments", segments.Segments),
         ("out", Matrix),
         ("out_group_bytes", c_int64),
         ("zeroed", Matrix),
@@ -30,7 +30,7 @@ class MmaParams(ctypes.Structure):
         ("activation", ActivationParams),
         *((name, Matrix) for name in ("preactivation", "preactivation_grad", "weighted_activation")),
         ("topk_weight_grads", c_void_p),
-        *((name, c_int) for name in ("rows", "cols", "depth", "rank", "col_tiles", "accumulate")),
+        *((name, c_int) for name in ("rows", "cols", "depth", "col_tiles", "accumulate")),
     )
 
 
@@ -44,7 +44,8 @@ def emit(builder: Builder, work: Gemm | Wgrad, schedule: Schedule) -> None:
     if isinstance(work, Wgrad):
         job = _wgrad(params, work)
         tile = tile_choice.for_wgrad(schedule.groups, params.rows, params.cols, schedule.sms)
-        most_row_tiles = schedule.groups * block_count(params.rows, tile.rows)
+        params.segments = segments.cut(schedule, work, tile_choice.sms_per_group(params.rows, params.cols))
+        most_row_tiles = (params.segments.count + schedule.groups) * block_count(params.rows, tile.rows)
     else:
         tile = tile_choice.for_gemm(schedule.tiles[0], FORMATS[work.w[0].format], work.w[0].values.shape[1])
         job = _gemm(params, work, tile)
@@ -53,6 +54,8 @@ def emit(builder: Builder, work: Gemm | Wgrad, schedule: Schedule) -> None:
     blocks_per_sm, stages = fit(job, tile, builder.gpu, schedule.shares_sms)
     blocks = min(schedule.sms * blocks_per_sm, most_row_tiles * params.col_tiles)
     builder.launch(kernel(job, tile, stages), blocks, params)
+    if isinstance(work, Wgrad):
+        segments.add(schedule, work, params.segments)
 
 
 def _tokens(x: Rows) -> Matrix:
@@ -85,17 +88,11 @@ def _gemm(params: MmaParams, work: Gemm, tile: Tile) -> Job:
         params.preactivation, job = Matrix.of(e.preactivation), job._replace(activation=e.activation.name)
         job = _activate(params, e, work, job) if isinstance(e, Activate) else _differentiate(params, e, work, job)
     if work.low_rank is not None:
-        _low_rank(params, work.low_rank, job.gate != "None", isinstance(e, Activate) and e.interleaved)
+        params.low_rank = LowRankTerm.of(work.low_rank, job.gate != "None", isinstance(e, Activate) and e.interleaved)
     if job.format.bits == 4:
         items = tile.step_scales(job.format, storage(w).group)
         job = job._replace(decoding=decoding(w, [part.scales for part in params.a], items))
     return job
-
-
-def _low_rank(params: MmaParams, term: LowRank, gated: bool, interleaved: bool) -> None:
-    params.low_rank_b, params.rank = Matrix.of(term.x), term.x.shape[1]
-    for i, part in enumerate(WeightPart.of_first_gemm([Operand(PLAIN.name, term.w)], (), gated, interleaved)):
-        params.low_rank_a[i] = part
 
 
 def _linear(params: MmaParams, e: Linear, work: Gemm, job: Job) -> Job:

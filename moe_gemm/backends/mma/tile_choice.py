@@ -59,6 +59,12 @@ def for_wgrad(groups: int, rows: int, cols: int, sms: int) -> Tile:
     return _largest(tiles, groups * block_count(rows, tiles.wide.rows), cols, sms)
 
 
+def sms_per_group(rows: int, cols: int) -> int:
+    """About how many SMs one group of such a wgrad occupies, with any tile."""
+    wide = tiles_for(PLAIN).wide
+    return block_count(rows, wide.rows) * block_count(cols, wide.cols)
+
+
 def _largest(tiles: Tiles, row_tiles: int, cols: int, sms: int) -> Tile:
     """The wide tile, unless it would leave SMs idle, or a fifth of its columns unused."""
     wide, square = (block_count(cols, tile.cols) for tile in (tiles.wide, tiles.square))
