@@ -17,7 +17,6 @@ from moe_gemm.weights import LayerWeights
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "mma": mma, "portable": portable, "reference": reference}
 NAMES = tuple(BACKENDS)
-_ONLY_IF_FORCED = ("mma",)  # No GPU has run its tests yet.
 
 
 def _checked(name: str | None, source: str) -> str | None:
@@ -56,8 +55,7 @@ def _usable(place: torch.device | Device | None) -> tuple[str, ...]:
 
 
 def _in_turn(usable: tuple[str, ...], first: str | None) -> tuple[str, ...]:
-    rest = usable if first is None else usable[usable.index(first) :]
-    return tuple([name for name in rest if name == first or name not in _ONLY_IF_FORCED])
+    return usable if first is None else usable[usable.index(first) :]
 
 
 def candidates(place: torch.device | Device | None) -> tuple[str, ...]:

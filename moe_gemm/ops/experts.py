@@ -7,7 +7,7 @@ import torch
 
 from moe_gemm import checks
 from moe_gemm.activation import Activation
-from moe_gemm.backends import choice, few_tokens
+from moe_gemm.backends import choice
 from moe_gemm.formats.base import PLAIN, Operand
 from moe_gemm.formats.table import FORMATS
 from moe_gemm.groups import Groups
@@ -17,10 +17,8 @@ from moe_gemm.ops.call import Call, Run
 from moe_gemm.ops.gemm import result_dtype
 from moe_gemm.ops.layer_ops import fused
 from moe_gemm.ops.library import execute
-from moe_gemm.ops.modes import is_observed
 from moe_gemm.ops.public import public
-from moe_gemm.runtime.device import Device, get_device
-from moe_gemm.runtime.layout import is_traced
+from moe_gemm.runtime.device import Device
 from moe_gemm.weights import ActivationLike, LayerWeights, TensorOrPair, Weight, WeightOrPair, checked_weights, parts_of
 
 Tensor = torch.Tensor
@@ -198,21 +196,6 @@ def layer_call(
     rows = inputs["topk_ids"].numel() if "topk_ids" in inputs else math.prod(inputs["x"].shape[:-1])
     # The separate GEMMs report bad sizes even if there are no rows, and torch.func can see through them.
     special = (not checks.is_symbolic(rows) and rows == 0) or torch._C._are_functorch_transforms_active()
-    if isinstance(layer.activation, Activation) and not special:
-        if choice.choose(place, layer) is not None:
-            return fused(layer, inputs, settings)
-        if _has_few_tokens(layer, inputs, settings, place):
-            return fused(layer, inputs, settings | {"few_tokens": True})
+    if isinstance(layer.activation, Activation) and not special and choice.choose(place, layer) is not None:
+        return fused(layer, inputs, settings)
     return composite.layer(layer, inputs, settings, run)
-
-
-def _has_few_tokens(
-    layer: LayerWeights, inputs: dict[str, Tensor], settings: dict[str, Any], place: torch.device | Device
-) -> bool:
-    """Whether a GPU with no tiled layer can fuse this call. Not if it is traced, for a trace may meet more tokens."""
-    tensors = (*inputs.values(), *layer.tensors.values())
-    if any(is_traced(tensor) for tensor in tensors) or is_observed() or checks.needs_grad(*tensors):
-        return False
-    if choice.forced is not None or (not isinstance(place, Device) and place.type != "cuda"):
-        return False
-    return few_tokens.can_run(layer, inputs, settings, place if isinstance(place, Device) else get_device(place.index))

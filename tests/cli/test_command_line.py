@@ -76,13 +76,12 @@ def test_options_reach_the_kernels(arguments, macro, expected):
     assert values(needed(f"{SIZES} --max-tokens 2 {arguments}"), macro) == expected
 
 
-@pytest.mark.filterwarnings("ignore:moe_gemm is taking a slower path")
-def test_other_gpus_get_the_portable_kernels():
+def test_other_gpus_get_the_mma_kernels():
     variants = needed(f"{SIZES} --max-tokens 2 --arch sm_89 --quantization fp8_row")
     assert {(source, arch) for source, _, arch in variants} == {
-        (f"{name}.cu", "sm_89") for name in ("few_tokens", "portable", "quantize", "router", "setup")
+        (f"{name}.cu", "sm_89") for name in ("combine", "few_tokens", "mma", "quantize", "router", "sort")
     }
-    assert {dict(macros)["ELEMENT"] for source, macros, _ in variants if source == "portable.cu"} == {"bf16"}
+    assert {dict(macros)["ELEMENT"] for source, macros, _ in variants if source == "mma.cu"} == {"bf16"}
     with use_backend("portable"):
         assert not values(needed(f"{SIZES} --max-tokens 2"), "ELEMENT")
 

@@ -97,7 +97,7 @@ def test_a_gpu_takes_both_paths_with_few_kernels(card):
         layer = dataclasses.replace(layer_checks.GPU_LAYER, format=format)
         few, tiled = (layer_checks.path_and_limit(layer, tokens, card) for tokens in layer_checks.TOKEN_COUNTS)
         assert few == ("few-token path", 2**-6)
-        assert tiled == ("tiled path", 2**-3 if format.startswith("fp8") else 2**-6)
+        assert tiled == ("tiled path", 2**-3 if format.startswith("fp8") and card is H100 else 2**-6)
 
 
 @pytest.mark.parametrize(("backend", "tokens", "limit"), [("portable", 1, 2**-3), ("mma", 128, 2**-6)])

@@ -268,7 +268,7 @@ def test_a_gpu_with_no_tiled_layer_runs_the_kernel_as_built_for_sm80(gpu, recipe
         assert {source for source, _, _ in variants} == {"few_tokens.cu"}
         return [compiler.compile_file(source, macros, "compute_80").cubin for source, macros, _ in variants]
 
-    monkeypatch.setattr(choice, "_usable", lambda _: ("portable",))
+    monkeypatch.setattr(choice, "_usable", lambda _: ("mma", "portable"))
     monkeypatch.setattr(cache, "cubins", ptx_for_sm80)
     monkeypatch.setattr(few_tokens, "kernel", functools.cache(few_tokens.kernel.__wrapped__))
     monkeypatch.setattr(program, "launch_config", lambda *grid: kernel.launch_config(*grid[:-1], False))

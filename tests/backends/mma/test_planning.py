@@ -62,9 +62,9 @@ def test_a_training_steps_grids_follow_the_sms(monkeypatch, sms, num_sms):
     assert [blocks for entry, blocks in grids if entry == "mma_gemm"] == [num_sms or sms] * 6
 
 
-def test_it_runs_only_if_it_is_forced():
-    assert choice.candidates(H100) == ("hopper", "portable")
-    assert choice.candidates(gpu_of("sm_80")) == ("portable",)
+def test_it_is_the_choice_on_every_gpu_but_hopper():
+    assert choice.candidates(H100) == ("hopper", "mma", "portable")
+    assert {choice.candidates(gpu_of(arch)) for arch in SHARED_KIB if arch != "sm_90a"} == {("mma", "portable")}
     with use_backend("mma"):
         assert choice.candidates(H100) == choice.candidates(gpu_of("sm_80")) == ("mma", "portable")
 

@@ -379,7 +379,7 @@ def test_a_model_without_experts_says_so(tmp_path, load):
     ("capability", "changes", "reason"),
     [
         ((9, 0), {"hidden_dim": 100}, "on the hopper back end, the layer runs unfused; H, I .* multiples of 8"),
-        ((8, 0), {}, "on the portable back end, CUTLASS's stock kernel can neither"),
+        ((8, 0), {"hidden_dim": 100}, "on the mma back end, the layer runs unfused"),
         ((9, 0), {"num_local_experts": 5000}, "4096"),
         ((9, 0), {"is_lora_enabled": True}, "LoRA"),
         ((9, 0), {"moe_backend": "triton"}, "--moe-backend asks for triton"),
