@@ -46,9 +46,10 @@ SUITES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "decode": decode_suites.decode,
     "decode-shards": decode_suites.shards,
     "decode-compiled": decode_suites.compiled,
+    "routed": decode_suites.routed,
 }
 # Without --models, every other suite runs on `MODELS`.
-_OWN_MODELS = {"decode-shards": SHARDS, "decode-compiled": named_models()}
+_OWN_MODELS = {"decode-shards": SHARDS, "decode-compiled": named_models(), "routed": MODELS | SHARDS}
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -15,8 +15,13 @@ from benchmarks import fp8_suites, layer_suites, peers, precompile, workloads
 from benchmarks.cases import Case, describe
 from benchmarks.floor import layer_floor
 from benchmarks.workloads import Model, Selection, Weight
+from moe_gemm.ops.router import RoutingRule
+from moe_gemm.runtime import kernel
+from moe_gemm.runtime.device import get_device
+from moe_gemm.workloads import Workload, router_kernels
 
 _TOKENS = (1, 4, 16, 64)
+_ROUTED_CALLS = 8
 _COMPILED_TOKENS = (1, 4)
 _COMPILED_PEER = "compiled batched_mm"
 
@@ -44,6 +49,46 @@ def compiled(selection: Selection) -> Iterator[Case]:
         w_in, w_out = workloads.random_experts(model, selection.device)
         for tokens in selection.tokens:
             yield _compiled_case(model, tokens, w_in, w_out)
+
+
+def routed(selection: Selection) -> Iterator[Case]:
+    """MoELayer, which at one token has no launch for top-k, beside its router and its experts called in turn"""
+    selection = dataclasses.replace(selection, tokens=selection.tokens or (1,))
+    _load_routed_kernels(selection)
+    for model, format in itertools.product(selection.models, selection.formats):
+        router = moe_gemm.Router(
+            model.experts, model.hidden, model.top_k, device=selection.device, dtype=torch.bfloat16
+        )
+        experts = moe_gemm.MoEExperts.from_weights(*workloads.stored_experts(model, format, selection.device))
+        layer = moe_gemm.MoELayer(router, experts).requires_grad_(False)
+        for tokens in selection.tokens:
+            yield _routed_case(f"{model.name} {format}", layer, tokens, selection.device)
+
+
+def _load_routed_kernels(selection: Selection) -> None:
+    """Compiles both contenders' kernels in parallel, and loads them."""
+    if selection.device.type != "cuda":
+        return
+    gpu, dtypes = get_device(selection.device.index), [torch.bfloat16]
+    kernels = precompile.kernels(selection, gpu)
+    for model, format in itertools.product(selection.models, selection.formats):
+        w_in, w_out = workloads.stored_experts(model, format, torch.device("meta"))
+        workload = Workload({"w_in": w_in, "w_out": w_out}, torch.bfloat16, model.top_k)
+        rule = RoutingRule(model.experts, model.top_k)
+        kernels |= router_kernels(gpu, rule, dtypes) | workload.ranking_kernels(gpu, rule, dtypes, biased=False)
+    kernel.load(kernels, gpu)
+
+
+def _routed_case(name: str, layer: moe_gemm.MoELayer, tokens: int, device: torch.device) -> Case:
+    xs = [workloads.random_rows(tokens, layer.router.hidden_size, device) for _ in range(_ROUTED_CALLS)]
+    return Case(
+        name,
+        tokens,
+        count=len(xs),
+        ours=lambda i: layer(xs[i]),
+        peers={"router, experts": lambda i: layer.experts(xs[i], *layer.router(xs[i])[:2])},
+        tolerance=0,
+    )
 
 
 def _tune_ahead(selection: Selection) -> None:

@@ -4,11 +4,14 @@
 // In the first GEMM, a block takes some columns of one slot, and only a pass's first slot has work to do. In the
 // second, a block takes some columns through every pass, which also sums each token's slots. In both, the warps take
 // the steps in turn, and add their sums in a fixed order at the end. No block waits for another.
+//
+// The routing is given as ids and weights, or, if the macro LOGIT is defined, as one token's logits.
 #include "cutlass_setup.cuh"
 
 #include <cute/util/type_traits.hpp>
 
 #include "few_tokens/passes.cuh"
+#include "few_tokens/ranked_routing.cuh"
 #include "few_tokens/step.cuh"
 #include "formats/int4.cuh"
 #include "formats/mxfp4.cuh"
@@ -21,6 +24,11 @@ struct Config {
   using Activation = ACTIVATION;
   using Stored = Storage<SCALE, GROUP, HAS_ZEROS>;  // of 4-bit weights
   using Decoder = DECODER<Element, Stored>;
+#ifdef LOGIT
+  using Routing = RankedRouting<LOGIT, RANK, LANE_EXPERTS>;
+#else
+  using Routing = GivenRouting;
+#endif
   static constexpr bool kIsFirst = IS_FIRST, kGated = kIsFirst && Activation::kGated;
   static constexpr int kBits = BITS, kWarps = WARPS, kPanels = PANELS, kPieces = PIECES;
   static constexpr int kLaneDepth = 128 / kBits, kStepDepth = kPieces * 4 * kLaneDepth;
@@ -87,7 +95,7 @@ __device__ void first_gemm(const FewTokensParams& p, int warp) {
   // The condition always holds. It keeps ptxas from moving the divisions above to after the wait.
   if (token < p.tokens) wait_for_previous_kernel();
   release_next_kernel();
-  const Routing routing(p);
+  const auto routing = C::Routing::for_slot(p, warp, slot);
   const int expert = routing.expert_of(slot);
   if (expert < 0) return;
   Pass pass;
@@ -110,7 +118,7 @@ __device__ void first_gemm(const FewTokensParams& p, int warp) {
       });
   float totals[4] = {};
   if (!pass.is_led || !add_warps(sums, warp, totals)) return;
-  const float topk_weight = topk_weight_of<Element>(p, pass.slot);
+  const float topk_weight = routing.template topk_weight_of<Element>(pass.slot);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     totals[i] = totals[i] * __shfl_sync(kWholeWarp, topk_weight, token_of(i)) + float(Element::bitcast(biases[i / 2]));
@@ -156,7 +164,7 @@ __device__ void second_gemm(const FewTokensParams& p, int warp) {
   using Element = typename C::Element;
   __shared__ PassTable table;
   release_next_kernel();
-  const int passes = table.fill<Element, C::kWarps>(p, warp), first_col = blockIdx.x * C::kCols;
+  const int passes = C::Routing::template fill<Element, C::kWarps>(table, p, warp), first_col = blockIdx.x * C::kCols;
   const RowOffsets<C> offsets(p, first_col);
   Sums<C> sums;
 #pragma unroll 1
@@ -183,6 +191,7 @@ __device__ void second_gemm(const FewTokensParams& p, int warp) {
       },
       [&](Step<C>& step) { step.load_tokens(table.slots[leader][lane_index() / 4]); },
       [&](const Step<C>& step) { step.multiply(WeightedAdd<C>(sums, table, leader)); });
+  C::Routing::publish(p, warp);
   float totals[4] = {};
   if (!add_warps(sums, warp, totals)) return;
 #pragma unroll
@@ -192,7 +201,12 @@ __device__ void second_gemm(const FewTokensParams& p, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) few_tokens(const __grid_constant__ FewTokensParams p) {
+// Before SM90, ptxas would spill in a kernel that ranks, to fit one more block on an SM. A bound of one block stops
+// that. Zero is no bound.
+constexpr int kLeastBlocks = __CUDA_ARCH__ < 900 && !cute::is_same_v<Config::Routing, GivenRouting>;
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, kLeastBlocks)
+    few_tokens(const __grid_constant__ FewTokensParams p) {
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // This tells the compiler that the warp agrees.
   Config::kIsFirst ? first_gemm<Config>(p, warp) : second_gemm<Config>(p, warp);
 }

@@ -65,8 +65,13 @@ def warmup(module: nn.Module, *, max_tokens: int | None = None, training: bool =
                     needed[gpu] |= Workload(arguments, dtype, other, share).kernels(gpu, MOST_TOKENS, training)
     for router in routers:
         if (gpu := _gpu_of(router.weight)) is not None:
-            dtypes = {torch.float32} if router.fp32_logits else {router.weight.dtype, *_dtypes(module, router.weight)}
-            needed[gpu] |= router_kernels(gpu, router.rule, dtypes)
+            needed[gpu] |= router_kernels(gpu, router.rule, _logit_dtypes(module, router))
+    for router, experts in [(each.router, each.experts) for each in module.modules() if isinstance(each, MoELayer)]:
+        if type(experts) is MoEExperts and (gpu := _gpu_of(experts.w_out)) is not None:
+            logit_dtypes, biased = _logit_dtypes(module, router), router.selection_bias is not None
+            for dtype in _dtypes(module, experts.w_out):
+                workload = Workload(experts.arguments(), dtype, router.top_k)
+                needed[gpu] |= workload.ranking_kernels(gpu, router.rule, logit_dtypes, biased)
     for gpu, kernels in needed.items():
         kernel.load(kernels, gpu)
         error_record(gpu)
@@ -113,6 +118,10 @@ def _gpu_of(weight: torch.Tensor) -> Device | None:
     if weight.is_meta and torch.cuda.is_available():
         return get_device(torch.cuda.current_device())
     return get_device(weight.get_device()) if weight.is_cuda else None
+
+
+def _logit_dtypes(module: nn.Module, router: Router) -> set[torch.dtype]:
+    return {torch.float32} if router.fp32_logits else {router.weight.dtype, *_dtypes(module, router.weight)}
 
 
 def _dtypes(module: nn.Module, weight: torch.Tensor) -> set[torch.dtype]:

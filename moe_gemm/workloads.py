@@ -16,6 +16,7 @@ from moe_gemm.ops.call import Call, Planner, kernels_of, on_meta, plan
 from moe_gemm.ops.experts import layer_call
 from moe_gemm.ops.layer_ops import fused
 from moe_gemm.ops.quantize import quantize_call
+from moe_gemm.ops.routed import routed_call
 from moe_gemm.ops.router import RoutingRule, route_call
 from moe_gemm.runtime.device import Device
 from moe_gemm.runtime.kernel import Kernel
@@ -66,7 +67,7 @@ class Workload:
     ) -> None:
         given = {name: _stand_in(name, value, dtype) for name, value in arguments.items()}
         self.layer = checked_weights(given["w_in"], given["w_out"], given)
-        self.top_k, self._live_share = top_k, live_share
+        self.top_k, self._live_share, self._dtype = top_k, live_share, dtype
         self._max_rows: int | None = given.get("max_rows")
         self._settings = {name: bool(given.get(name)) for name in ("fast_accum", "weights_on_input", "batch_invariant")}
         self._settings |= {"dtype": dtype, "num_sms": given.get("num_sms"), "form": int(Form.SIZES), "capacity": 0}  # type: ignore[dict-item]
@@ -107,6 +108,21 @@ class Workload:
         if layer.format.rows is not None and not layer.loras:  # Rows may arrive quantised, as `ExpertParallel`'s do.
             values, scale = planner(quantize_call(inputs["x"], layer.format.rows))
             self._plan(planner, layer, inputs | {"x": values, "x_scale": scale}, settings)
+
+    def ranking_kernels(
+        self, gpu: Device, rule: RoutingRule, dtypes: Iterable[torch.dtype], biased: bool
+    ) -> set[Kernel]:
+        """Those of a `MoELayer` at one token, for logits of these dtypes, with or without a selection bias."""
+        planner, layer = Planner(gpu, training=False), self.layer
+        if isinstance(layer.activation, Activation) and choose(gpu, layer) is not None:
+            x = _empty(1, layer.shape[1], dtype=self._dtype)
+            experts = fused(layer, {"x": x}, self._settings | {"expected_rows": None, "few_tokens": True})
+            bias = _empty(rule.num_experts, dtype=torch.float32) if biased else None
+            for dtype in dtypes:
+                routing = route_call(_empty(1, rule.num_experts, dtype=dtype), rule, selection_bias=bias)
+                planner(routed_call(routing, experts))
+        # Whatever else the call may launch, `kernels` and `router_kernels` have found.
+        return {kernel for kernel in planner.kernels if kernel.entry == "few_tokens"}
 
     def _plan(self, planner: Planner, layer: LayerWeights, inputs: dict[str, Any], settings: dict[str, Any]) -> None:
         if isinstance(call := layer_call(layer, inputs, settings, planner.gpu, planner), Call):

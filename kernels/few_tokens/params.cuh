@@ -10,6 +10,7 @@
 
 #include "activations.cuh"
 #include "expert_ids.cuh"
+#include "router_scores.cuh"
 #include "weight_fields.cuh"
 
 namespace moe_gemm {
@@ -19,7 +20,7 @@ constexpr int kMostSlots = 64;  // the bits of a mask
 
 struct FewTokensParams {
   ExpertIds ids;
-  TopkWeights topk_weights;  // if null, this GEMM counts every slot once
+  TopkWeights topk_weights;  // if null, this GEMM counts every slot once; RankedRouting does not read it
   Matrix source, out;
   Matrix preactivation;  // for training; may be null
   const int* slot_rows;  // for each slot, its row of `preactivation`
@@ -27,6 +28,7 @@ struct FewTokensParams {
   WeightPart parts[2];
   ActivationParams activation;
   int tokens, top_k, cols, depth;
+  RouterParams router;  // only for RankedRouting
 };
 
 }  // namespace moe_gemm

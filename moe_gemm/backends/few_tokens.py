@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_gemm.backends.decoding import Decoding, storage
+from moe_gemm.backends.router import LOGIT_TYPES, RouterParams, Selection, kernel_params
 from moe_gemm.backends.structs import (
     ELEMENTS,
     ActivationParams,
@@ -26,6 +27,8 @@ from moe_gemm.runtime.layout import Array, is_aligned, span_bytes
 from moe_gemm.weights import LayerWeights, parts_of
 
 MOST_TOKENS, MOST_SLOTS = 8, 64
+# A warp ranks the logits in its registers, and each of its lanes keeps one slot.
+_MOST_RANKED_EXPERTS, _MOST_RANKED_SLOTS = 512, 32
 _LONGEST_ROW = 2**17  # Up to here, the second GEMM's division by a reciprocal is exact.
 # Loads in flight take room in L1, which is what shared memory leaves.
 _SHARED_PERCENT = 25
@@ -43,6 +46,7 @@ class FewTokensParams(ctypes.Structure):
         ("parts", WeightPart * 2),
         ("activation", ActivationParams),
         *((name, c_int) for name in ("tokens", "top_k", "cols", "depth")),
+        ("router", RouterParams),
     )
 
 
@@ -54,9 +58,33 @@ class Block(NamedTuple):
     pieces: int
 
 
+class Ranking(NamedTuple):
+    """How a kernel that chooses one token's experts itself holds the logits. See ranked_routing.cuh."""
+
+    dtype: torch.dtype
+    lane_experts: int
+    is_wide: bool  # a key takes all of 32 bits, which leaves none for its expert's id
+
+    @classmethod
+    def of(cls, call: Mapping[str, Ref]) -> "Ranking":
+        dtype, experts = call["logits"].dtype, call["logits"].shape[1]
+        return cls(dtype, block_count(experts, 32), dtype == torch.float32 or "selection_bias" in call)
+
+    def macros(self) -> dict[str, str | int]:
+        rank = "uint64_t" if self.is_wide else "uint32_t"
+        return {"LOGIT": LOGIT_TYPES[self.dtype], "RANK": rank, "LANE_EXPERTS": self.lane_experts}
+
+
 @functools.cache
-def kernel(dtype: torch.dtype, bits: int, decoding: Decoding, activation: str | None, block: Block) -> Kernel:
-    """The first GEMM's variant, or without an activation the second's."""
+def kernel(
+    dtype: torch.dtype,
+    bits: int,
+    decoding: Decoding,
+    activation: str | None,
+    block: Block,
+    ranking: Ranking | None = None,
+) -> Kernel:
+    """The first GEMM's variant, or without an activation the second's. Without a `ranking`, it is given the ids."""
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[dtype],
         "BITS": bits,
@@ -64,6 +92,7 @@ def kernel(dtype: torch.dtype, bits: int, decoding: Decoding, activation: str | 
         "IS_FIRST": int(activation is not None),
         "ACTIVATION": activation or "swiglu",
         **{name.upper(): size for name, size in block._asdict().items()},
+        **(ranking.macros() if ranking else {}),
     }
     return Kernel(
         "few_tokens.cu", "few_tokens", tuple(macros.items()), 32 * block.warps, shared_percent=_SHARED_PERCENT
@@ -86,6 +115,12 @@ def can_run(layer: LayerWeights, call: Mapping[str, Array], options: Mapping[str
     if layer.format.bits == 4 and storage(layer.w_in[0]) != storage(layer.w_in[-1]):
         return False
     return all(_is_readable(w) for w in (*layer.w_in, layer.w_out))
+
+
+def can_rank(logits: Array, rule: Selection) -> bool:
+    """Whether these kernels can choose the experts themselves, in a call that they can run."""
+    tokens, experts = logits.shape
+    return tokens == 1 and not rule.groups and experts <= _MOST_RANKED_EXPERTS and rule.top_k <= _MOST_RANKED_SLOTS
 
 
 def _is_readable(w: Operand) -> bool:
@@ -130,22 +165,28 @@ def second_block(format: Format, panels: int, sms: int) -> Block:
     return Block(8, 2, 2) if panels > 2 * sms else Block(16, 1, format.bits // (2 if panels <= sms else 4))
 
 
-def emit(builder: Builder, layer: LayerWeights, call: Mapping[str, Ref], on_input: bool, out: Ref) -> None:
-    """`call` holds an aligned "x", contiguous ids and weights, and, with a "preactivation" to fill, its "slot_rows"."""
+def emit(
+    builder: Builder, layer: LayerWeights, call: Mapping[str, Ref], on_input: bool, out: Ref, rule: Selection | None
+) -> None:
+    """`call` holds an aligned "x", contiguous ids and weights, and, with a "preactivation" to fill, its "slot_rows".
+
+    With a `rule`, it also holds the router's inputs, and the ids and weights are results.
+    """
     assert builder.gpu is not None
     (experts, hidden_size, width), activation = layer.shape, layer.fused_activation
     (tokens, top_k), topk_weights = call["topk_ids"].shape, call["topk_weights"]
     ids = ExpertIds.of(call["topk_ids"], call.get("expert_map"), experts)
     hidden, bits = builder.empty((tokens * top_k, width), out.dtype), layer.format.bits or 16
+    router, ranking = (kernel_params(builder, call, rule), Ranking.of(call)) if rule else (RouterParams(), None)
 
     def params(source: Ref, target: Ref, is_weighted: bool) -> FewTokensParams:
         weights, sizes = TopkWeights.of(topk_weights if is_weighted else None), (target.shape[1], source.shape[1])
         made = FewTokensParams(ids, weights, Matrix.of(source), Matrix.of(target), tokens=tokens, top_k=top_k)
-        made.cols, made.depth = sizes
+        (made.cols, made.depth), made.router = sizes, router
         return made
 
     def variant(w: Operand, name: str | None, block: Block) -> Kernel:
-        return kernel(out.dtype, bits, storage(w) if bits == 4 else Decoding(), name, block)
+        return kernel(out.dtype, bits, storage(w) if bits == 4 else Decoding(), name, block, ranking)
 
     first, biases = params(call["x"], hidden, on_input), parts_of(layer.tensors, "w_in_bias")
     first.activation = ActivationParams.of(activation, layer.interleaved)

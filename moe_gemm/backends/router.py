@@ -34,7 +34,7 @@ class Selection(NamedTuple):
 
 
 class RouterParams(ctypes.Structure):
-    """Mirrors `RouterParams` in router.cu."""
+    """Mirrors `RouterParams` in router_scores.cuh."""
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("logits", "selection_bias", "token_mask", "ids", "topk_weights")),
@@ -52,21 +52,28 @@ def router_kernel(dtype: torch.dtype, warp_words: int) -> Kernel:
     return Kernel("router.cu", "route_tokens", (("LOGIT", LOGIT_TYPES[dtype]),), 32 * warps, 4 * warp_words * warps)
 
 
+def kernel_params(builder: Builder, refs: Mapping[str, Ref], rule: Selection) -> RouterParams:
+    """Also adds the copies that bring the inputs into the forms that the kernels read."""
+    logits, selection_bias, (tokens, experts) = refs["logits"], refs.get("selection_bias"), refs["logits"].shape
+    logits = logits if logits.strides[1] == 1 else builder.copy(logits)
+    if selection_bias is not None and selection_bias.dtype != torch.float32:
+        selection_bias = builder.copy(selection_bias, torch.float32)
+    vectors = [address(ref and builder.contiguous(ref)) for ref in (selection_bias, refs.get("token_mask"))]
+    results = refs["topk_ids"].address, refs["topk_weights"].address
+    params = RouterParams(logits.address, *vectors, *results, **rule._asdict())
+    params.tokens, params.logits_stride, params.experts = tokens, logits.strides[0], experts
+    params.warp_words = experts + rule.groups + rule.top_k
+    return params
+
+
 def emit(builder: Builder, refs: Mapping[str, Ref], rule: Selection) -> None:
     """Fills `refs["topk_ids"]` and `refs["topk_weights"]` from the logits."""
-    logits, selection_bias, token_mask = (refs.get(name) for name in ("logits", "selection_bias", "token_mask"))
-    ids, weights, (tokens, experts) = refs["topk_ids"], refs["topk_weights"], refs["logits"].shape
     if builder.gpu is None:
-        builder.call(_route_with_torch, logits, selection_bias, token_mask, rule, ids, weights)
-    elif tokens and logits is not None:
-        logits = logits if logits.strides[1] == 1 else builder.copy(logits)
-        if selection_bias is not None and selection_bias.dtype != torch.float32:
-            selection_bias = builder.copy(selection_bias, torch.float32)
-        vectors = [address(ref and builder.contiguous(ref)) for ref in (selection_bias, token_mask)]
-        params = RouterParams(logits.address, *vectors, ids.address, weights.address, **rule._asdict())
-        params.tokens, params.logits_stride, params.experts = tokens, logits.strides[0], experts
-        params.warp_words = experts + rule.groups + rule.top_k
-        kernel = router_kernel(logits.dtype, params.warp_words)
+        inputs = (refs.get(name) for name in ("logits", "selection_bias", "token_mask"))
+        builder.call(_route_with_torch, *inputs, rule, refs["topk_ids"], refs["topk_weights"])
+    elif tokens := refs["logits"].shape[0]:
+        params = kernel_params(builder, refs, rule)
+        kernel = router_kernel(refs["logits"].dtype, params.warp_words)
         builder.launch(kernel, -(-tokens // (kernel.threads // 32)), params)
 
 

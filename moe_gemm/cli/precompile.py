@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from moe_gemm import activation, workloads
+from moe_gemm.backends.router import MAX_EXPERTS
 from moe_gemm.cli import pretrained
 from moe_gemm.cli.layer_sizes import MOST_EXPERTS, MOST_TOP_K, MOST_WIDTH, LayerSizes
 from moe_gemm.cli.storage import Storage
@@ -158,6 +159,10 @@ def needed_variants(options: argparse.Namespace) -> set[cache.Variant]:
         # The router's compiled code depends only on the logits' dtype, which is FP32 with `fp32_logits`.
         dtypes = (_DTYPES.get(options.dtype, torch.bfloat16), torch.float32)
         kernels |= workloads.router_kernels(gpu, RoutingRule(1, 1), dtypes)
+        if options.top_k <= options.experts <= MAX_EXPERTS:
+            rule = RoutingRule(options.experts, options.top_k)
+            for biased in (False, True):
+                kernels |= layers[0].ranking_kernels(gpu, rule, dtypes, biased)
     return {kernel.variant(gpu) for kernel in kernels}
 
 

@@ -174,6 +174,19 @@ class Router(nn.Module):
 
     def forward(self, x: torch.Tensor, *, token_mask: torch.Tensor | None = None) -> Routing:
         """Routes x [..., H]. Tokens that are False in `token_mask` [...] get id -1 and weight 0."""
+        logits, selection_bias, token_mask = self._inputs_of_top_k(x, token_mask)
+        ids, weights = route(
+            logits.reshape(-1, self.num_experts), self.rule, selection_bias=selection_bias, token_mask=token_mask
+        )
+        if x.ndim != 2:
+            shape = (*x.shape[:-1], self.top_k)
+            ids, weights = ids.view(shape), weights.view(shape)
+        return Routing(ids, weights, logits)
+
+    def _inputs_of_top_k(
+        self, x: torch.Tensor, token_mask: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Checks the arguments of `forward`. Returns the logits [..., E], the selection bias and the flattened mask."""
         check_is_tensor("x", x)
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self.hidden_size}]")
@@ -194,13 +207,7 @@ class Router(nn.Module):
             if selection_bias.dtype in NARROW_DTYPES:  # Its values may be exact in 16 bits, so this is no error.
                 warnings.warn(_describe_rounded(selection_bias), stacklevel=1)
             self._check_repeats_its_choice()
-        logits = self._logits(x)
-        ids, weights = route(
-            logits.reshape(-1, self.num_experts), self.rule, selection_bias=selection_bias, token_mask=token_mask
-        )
-        if x.ndim != 2:
-            ids, weights = ids.view(*leading, self.top_k), weights.view(*leading, self.top_k)
-        return Routing(ids, weights, logits)
+        return self._logits(x), selection_bias, token_mask
 
     def _check_repeats_its_choice(self) -> None:
         """Activation checkpointing routes again during the backward pass, and would not notice other experts."""

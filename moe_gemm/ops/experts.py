@@ -13,11 +13,14 @@ from moe_gemm.formats.table import FORMATS
 from moe_gemm.groups import Groups
 from moe_gemm.lora import LoRA
 from moe_gemm.ops import composite
-from moe_gemm.ops.call import Call, Run
+from moe_gemm.ops.call import Call, Run, describe
 from moe_gemm.ops.gemm import result_dtype
 from moe_gemm.ops.layer_ops import fused
 from moe_gemm.ops.library import execute
+from moe_gemm.ops.modes import is_observed
 from moe_gemm.ops.public import public
+from moe_gemm.ops.routed import routed_call
+from moe_gemm.ops.router import RoutingRule, checked_route_call, route
 from moe_gemm.runtime.device import Device
 from moe_gemm.weights import ActivationLike, LayerWeights, TensorOrPair, Weight, WeightOrPair, checked_weights, parts_of
 
@@ -108,13 +111,51 @@ def moe_experts(
     checks.check_extent("topk_ids", topk_ids.numel(), "slots")
     topk_weights = _checked_topk_weights("topk_weights", topk_weights, "[T, k]", topk_ids.shape, x, settings["dtype"])
     inputs |= {"topk_ids": topk_ids, "topk_weights": topk_weights}
-    if expert_map is not None:
-        checks.check_expert_map(expert_map, x)
-        inputs["expert_map"] = expert_map
-    if max_rows is not None:
-        checks.check_count("max_rows", max_rows)
-        settings["max_rows"] = max_rows
-    return layer_call(layer, inputs, settings | {"weights_on_input": bool(weights_on_input)}, x.device, execute)
+    _add_slot_options(inputs, settings, weights_on_input, expert_map, max_rows)
+    return layer_call(layer, inputs, settings, x.device, execute)
+
+
+@public(tuple[Tensor, Tensor, Tensor], *_AUTOCAST)
+def route_and_run(
+    x: Tensor,
+    logits: Tensor,
+    rule: RoutingRule,
+    selection_bias: Tensor | None,
+    token_mask: Tensor | None,
+    w_in: WeightOrPair,
+    w_out: Weight,
+    *,
+    weights_on_input: bool = False,
+    expert_map: Tensor | None = None,
+    max_rows: int | None = None,
+    **options: Unpack[Options],
+) -> Call | tuple[Tensor, Tensor, Tensor]:
+    """`route` and then `moe_experts`, for `MoELayer`. Returns the result, the ids and their weights.
+
+    `x` is [1, H] and `logits` [1, E]. There must be no `out`.
+    """
+    routing = checked_route_call(logits, rule, selection_bias, token_mask)
+    layer, inputs, settings = _checked(x, w_in, w_out, options)
+    _add_slot_options(inputs, settings, weights_on_input, expert_map, max_rows)
+    is_eager = not (torch.compiler.is_compiling() or is_observed())
+    if is_eager and isinstance(layer.activation, Activation) and choice.choose(x.device, layer) is not None:
+        call = routed_call(routing, fused(layer, inputs, settings))
+        # Gradients, and tensors that no key can stand for, need a torch op.
+        if not checks.needs_grad(*call.tensors.values()) and describe(call.tensors.values(), [], [], []):
+            return call
+    ids, weights = route(logits, rule, selection_bias=selection_bias, token_mask=token_mask)
+    y = moe_experts(
+        x,
+        ids,
+        weights,
+        w_in,
+        w_out,
+        weights_on_input=weights_on_input,
+        expert_map=expert_map,
+        max_rows=max_rows,
+        **options,
+    )
+    return y, ids, weights
 
 
 @public(Tensor, *_AUTOCAST)
@@ -154,7 +195,7 @@ def grouped_experts(
 def _checked(
     x: Tensor, w_in: WeightOrPair, w_out: Weight, options: Options
 ) -> tuple[LayerWeights, dict[str, Tensor], dict[str, Any]]:
-    """What both functions share: the weights, the call's other tensors so far, and its settings."""
+    """What the functions share: the weights, the call's other tensors so far, and its settings."""
     for name in options:
         if name not in _OPTION_NAMES:
             raise TypeError(f"{name} is not an option of the layer; the options are {', '.join(_OPTION_NAMES)}")
@@ -174,6 +215,19 @@ def _checked(
     hints = checks.checked_hints(options.get("num_sms"), options.get("expected_rows"))
     switches = {name: bool(options.get(name)) for name in ("fast_accum", "batch_invariant")}
     return layer, inputs, hints | {"dtype": dtype} | switches
+
+
+def _add_slot_options(
+    inputs: dict[str, Tensor], settings: dict[str, Any], on_input: bool, expert_map: Tensor | None, max_rows: int | None
+) -> None:
+    """Checks the options that only routed tokens have, and adds them to a call's tensors and settings."""
+    if expert_map is not None:
+        checks.check_expert_map(expert_map, inputs["x"])
+        inputs["expert_map"] = expert_map
+    if max_rows is not None:
+        checks.check_count("max_rows", max_rows)
+        settings["max_rows"] = max_rows
+    settings["weights_on_input"] = bool(on_input)
 
 
 def _checked_topk_weights(name: str, t: Tensor, axes: str, shape: torch.Size, x: Tensor, dtype: torch.dtype) -> Tensor:

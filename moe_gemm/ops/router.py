@@ -108,6 +108,12 @@ def route(
     Returns:
         int64 ids [T, k], and FP32 weights [T, k] (FP64 for FP64 logits) that are differentiable in the logits.
     """
+    return checked_route_call(logits, rule, selection_bias, token_mask)
+
+
+def checked_route_call(
+    logits: torch.Tensor, rule: RoutingRule, selection_bias: torch.Tensor | None, token_mask: torch.Tensor | None
+) -> Call:
     check_is_tensor("logits", logits)
     if logits.ndim != 2 or logits.shape[1] != rule.num_experts:
         raise ValueError(f"logits has shape {list(logits.shape)}; it must be [tokens, {rule.num_experts}]")

@@ -109,6 +109,12 @@ FEW_TOKENS = {
     "nvfp4-second": (BF16, 4, NVFP4, None),
     "int4-fp16-second": (FP16, 4, INT4, None),
 }
+RANKED = {
+    "bf16": (BF16, 16, Decoding(), "swiglu", few_tokens.Block(8, 1, 4), few_tokens.Ranking(BF16, 8, False)),
+    "fp16-biased-second": (FP16, 16, Decoding(), None, few_tokens.Block(16, 1, 4), few_tokens.Ranking(FP16, 12, True)),
+    "mxfp4-fp32": (BF16, 4, MXFP4, "swiglu", few_tokens.Block(8, 1, 1), few_tokens.Ranking(FP32, 16, True)),
+    "nvfp4-second": (BF16, 4, NVFP4, None, few_tokens.Block(16, 1, 2), few_tokens.Ranking(BF16, 16, False)),
+}
 # Each job takes the tile with the most sums and one other, and the GPUs take turns.
 MMA = [
     (job, tile)
@@ -125,6 +131,11 @@ KERNELS = {
         f"few-tokens-{name}-{arch}": (few_tokens.kernel(*form, few_tokens.Block(4 if form[-1] else 16, 1, 2)), arch)
         for (name, form), other in zip(FEW_TOKENS.items(), ("sm_80", "sm_89", "sm_120") * 2, strict=True)
         for arch in ("sm_90a", other)
+    },
+    **{
+        f"few-tokens-ranked-{name}-{arch}": (few_tokens.kernel(*form), arch)
+        for name, form in RANKED.items()
+        for arch in ("sm_80", "sm_90a")
     },
     **{f"hopper-{name}": (variant.kernel(job, tile), "sm_90a") for name, (job, tile) in HOPPER.items()},
     **{f"portable-{arch}": (PORTABLE, arch) for arch in ("sm_80", "sm_89", "sm_100", "sm_120")},

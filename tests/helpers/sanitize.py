@@ -35,6 +35,7 @@ from tests.contract import (  # noqa: E402
     test_max_rows,
     test_wgrad,
 )
+from tests.nn import test_one_token_routing  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 
@@ -137,6 +138,9 @@ def few_tokens():
     for routing in ((1, 64, 1), (8, 8, 200), (3, 21, 4)):
         test_few_tokens.test_shared_and_repeated_experts(GPU, *routing)
     test_few_tokens.test_recording_gradients_keeps_the_bits(GPU, {})
+    for rule in ("not renormalised", "biased sigmoid"):
+        module = test_one_token_routing.make(GPU, test_one_token_routing.RULES[rule], bias=True)
+        module(test_one_token_routing.token(module))
     with pytest.MonkeyPatch.context() as patch:
         test_few_tokens.test_every_block(GPU, "nvfp4", 1, patch)
 
