@@ -5,8 +5,9 @@
 // (loads.cuh). If the other operand is gathered, warps 2 and 3 gather it. Otherwise warp 2 loads it by TMA, and warp 3
 // zeroes the output rows that belong to no group (zero_rows.cuh).
 //
-// The other one or two warpgroups are the consumers. For each tile they run the main loop (mainloop.cuh) and then an
+// The next one or two warpgroups are the consumers. For each tile they run the main loop (mainloop.cuh) and then an
 // epilogue (epilogues.cuh). The warps hand tiles and stages to each other through mbarriers (pipeline.cuh).
+// The backward epilogue has a last warpgroup of its own (backward_epilogue.cuh).
 #include "cutlass_setup.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -68,12 +69,15 @@ struct Config {
   static constexpr bool kSwitchesMulticast = kMulticast == Operand::B && kRagged == Ragged::Rows;
   // Whether tiles of the last wave are cut in two to occupy SMs that would otherwise be idle.
   static constexpr bool kHalvesLastWave = HALVES_LAST_WAVE;
-  static constexpr int kThreads = 128 * (1 + kConsumers);
+  static constexpr bool kDifferentiates = DIFFERENTIATES;
+  static constexpr int kThreads = 128 * (1 + kConsumers + kDifferentiates);
   // A block of three warpgroups starts with 168 registers per thread, too few for the consumers of a full tile. The
   // producer therefore gives them registers with setmaxnreg. It keeps more if it has many addresses to hold.
   static constexpr bool kMovesRegisters = kConsumers == 2 && !kSplitsK;
   static constexpr int kProducerRegisters = kGathered == Operand::None && !kDecodes ? 40 : 56;
-  static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
+  // A block of four starts with 128, and its consumers make do with fewer, since they have no epilogue to speak of.
+  static constexpr int kConsumerRegisters = kDifferentiates ? 184 : (3 * 168 - kProducerRegisters) / 2;
+  static constexpr int kDifferentiatorRegisters = 4 * 128 - kProducerRegisters - 2 * kConsumerRegisters;
 };
 
 static_assert(Config::kWidth % 16 == 0 && Config::kWidth % Config::kWidthStep == 0);
@@ -143,7 +147,7 @@ CUTLASS_DEVICE void prologue(const GemmParams& p, Shared<C>& s) {
   constexpr int kConsumerWarps = 4 * C::kConsumers;
   s.stages.init(kTmaLoaders + 32 * (kGatherWarps + C::kHasScales), kConsumerWarps * C::kCluster);
   s.packed.init(kConsumerWarps);
-  s.queue.ring.init(1, kTmaLoaders + kGatherWarps + kConsumerWarps);
+  s.queue.ring.init(1, kTmaLoaders + kGatherWarps + kConsumerWarps + 4 * C::kDifferentiates);
   if (threadIdx.x == 0) s.claim_request.init(C::kCluster), s.mailbox_full.init(1);
   cutlass::arch::fence_barrier_init();
   if (threadIdx.x == 32) {
@@ -161,6 +165,15 @@ template <class C>
 CUTLASS_DEVICE void sync_before_exit() {
   __syncwarp();
   if (C::kCluster > 1) cute::cluster_sync();
+}
+
+template <class C>
+CUTLASS_DEVICE void differentiate_tiles(const GemmParams& p, Shared<C>& s) {
+  if constexpr (C::kDifferentiates) {
+    if constexpr (C::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<C::kDifferentiatorRegisters>();
+    run_differentiator(p, s);
+    sync_before_exit<C>();
+  }
 }
 
 // __cluster_dims__ needs literal arguments, so the preprocessor chooses it. A variant without clusters omits it.
@@ -181,6 +194,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) CLUSTER_DIMS
     if constexpr (Config::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     produce(p, s, warp);
     sync_before_exit<Config>();
+  } else if (Config::kDifferentiates && warp / 4 > Config::kConsumers) {
+    differentiate_tiles(p, s);
   } else {
     if constexpr (Config::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     consume(p, s, warp / 4 - 1);

@@ -41,20 +41,20 @@ struct Config {
   static constexpr int kBits = BITS;  // of a weight as it is stored
   using Stored = Storage<SCALE, GROUP, HAS_ZEROS>;
   using Decoder = DECODER<Element, Stored>;
-  static constexpr bool kScalesByBlock = SCALES_BY_BLOCK;   // for FP8
-  static constexpr bool kScalesStraddle = SCALES_STRADDLE;  // whether one step's 4-bit scales can lie in two vectors
+  static constexpr bool kScalesByBlock = SCALES_BY_BLOCK;  // for FP8
   static constexpr bool kScalesEndMidVector = SCALES_END_MID_VECTOR;
   // Whether each run's products take a factor of their own on their way into the sums.
   static constexpr bool kScalesProducts = kScalesByBlock || kNormalizes<Decoder>;
 
+  static constexpr int kPlaces = kBits == 16 ? 8 : 4, kWarpRowsOfA = 8 * kPlaces;
   static constexpr int kColWarps = COL_WARPS, kRowWarps = ROW_WARPS, kThreads = 32 * kColWarps * kRowWarps;
   static constexpr int kRowsOfA = kColWarps * kWarpRowsOfA, kTileCols = kRowsOfA / (kGated ? 2 : 1);
   static constexpr int kWidth = WIDTH, kOctets = kWidth / kRowWarps / 8;  // the most rows of B in a tile, and in a warp
-  // A main loop is compiled for each multiple of this many octets.
+  // A short tile skips its last octets, this many at a time.
   static constexpr int kOctetStep = kBits < 16 && kOctets == 2 ? 1 : 2, kWidthStep = 8 * kOctetStep * kRowWarps;
   static constexpr int kDepth = DEPTH, kStages = STAGES;
 
-  static_assert(kStages >= 2 && kOctets <= 8 && (kOctetStep == 2 || kRowWarps == 1));
+  static_assert(kStages >= 2 && kOctets * kPlaces <= 64 && (kBits == 16 || kRowWarps == 1));
   static_assert(kBits == 16 || (kMajorA == Major::K && kPartsOfK == 1 && kDepth % kRun == 0));
   static_assert(kGate != Gate::Interleaved || kMajorA == Major::MN,
                 "rows of a K-major A can be split by their address");
@@ -62,17 +62,17 @@ struct Config {
 
 static_assert(sizeof(Stages<Config>) == SHARED_BYTES);
 
-// Runs the narrowest main loop that covers the tile's rows. A loop that scales its products skips rows by itself.
+// Runs the narrowest main loop that covers the tile's rows. The one that widens skips rows by itself.
 template <class C, int Octets = C::kOctets>
 CUTLASS_DEVICE void main_loop(const MmaParams& p, const Stages<C>& shared, Loader<C>& loader, const MmaTile& tile,
                               TileSums<C>& sums) {
-  if constexpr (constexpr int kFewer = Octets - C::kOctetStep; kFewer > 0 && !C::kScalesProducts) {
-    if (tile.rows <= 8 * kFewer * C::kRowWarps) return main_loop<C, kFewer>(p, shared, loader, tile, sums);
-  }
-  if constexpr (C::kBits == 16) {
-    plain_loop<C, Octets>(shared, loader, tile, sums);
+  if constexpr (C::kBits < 16) {
+    widening_loop<C>(p, shared, loader, tile, sums);
   } else {
-    widening_loop<C, Octets>(p, shared, loader, tile, sums);
+    if constexpr (constexpr int kFewer = Octets - C::kOctetStep; kFewer > 0) {
+      if (tile.rows <= 8 * kFewer * C::kRowWarps) return main_loop<C, kFewer>(p, shared, loader, tile, sums);
+    }
+    plain_loop<C, Octets>(shared, loader, tile, sums);
   }
 }
 
@@ -104,8 +104,8 @@ CUTLASS_DEVICE void run_tiles(const MmaParams& p, Stages<C>& shared) {
 }
 
 // It does not release the next kernel early. That one's first blocks would crowd onto the SMs that finish first.
-// Without the bound of one block, ptxas would spill registers to fit more blocks than shared memory has room for.
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) mma_gemm(const __grid_constant__ MmaParams p) {
+// The bound gives ptxas the registers that so many blocks leave. Left alone, it would spill some to fit more blocks.
+extern "C" __global__ void __launch_bounds__(Config::kThreads, BLOCKS) mma_gemm(const __grid_constant__ MmaParams p) {
   extern __shared__ __align__(128) char memory[];
   wait_for_previous_kernel();
   run_tiles(p, *reinterpret_cast<Stages<Config>*>(memory));

@@ -1,5 +1,5 @@
 // Copies 16-bit tokens into the order of k in which 4-bit weights are decoded (formats/four_bit.cuh), and pads each row
-// with zeros to a whole run. It runs in spare blocks of setup.cu or sort.cu, which saves a launch.
+// with zeros to a whole run. Where it can, it runs in spare blocks of setup.cu or sort.cu, which saves a launch.
 #pragma once
 
 #include "formats/four_bit.cuh"

@@ -22,10 +22,12 @@ __device__ Floats<16 / sizeof(T)> unpack(uint4 bits) {
   return cutlass::NumericArrayConverter<float, T, kCount>()(reinterpret_cast<const cutlass::Array<T, kCount>&>(bits));
 }
 
-// Writes adjacent values that make 8 or 16 bytes.
+// Writes adjacent values that make 4, 8 or 16 bytes.
 template <class T, int N>
 __device__ void store_row(T* target, const Floats<N>& values) {
-  using Vector = typename cutlass::platform::conditional<N * sizeof(T) == 16, uint4, uint2>::type;
+  using cutlass::platform::conditional;
+  using Short = typename conditional<N * sizeof(T) == 8, uint2, uint32_t>::type;
+  using Vector = typename conditional<N * sizeof(T) == 16, uint4, Short>::type;
   const auto packed = cutlass::NumericArrayConverter<T, float, N>()(values);
   *reinterpret_cast<Vector*>(target) = reinterpret_cast<const Vector&>(packed);
 }

@@ -18,7 +18,8 @@ struct E4m3 {
 
   // Returns the bits that turn a widened pair into NaN if any of the 16 values is one, and otherwise zero.
   __device__ static uint32_t nan_bits(uint4 words) {
-    const auto carries = [](uint32_t word) { return (word & 0x7f7f7f7f) + 0x01010101; };
+    // Adding one changes the sign of a NaN and of nothing else. Only a NaN can carry into the next byte.
+    const auto carries = [](uint32_t word) { return (word + 0x01010101) ^ word; };
     return (carries(words.x) | carries(words.y) | carries(words.z) | carries(words.w)) & 0x80808080 ? 0x7fff : 0;
   }
 };

@@ -206,7 +206,8 @@ __device__ int atom_column(const WorkTile& work, int consumer, int atom) {
 }
 
 // Returns the row of a panel that a row of the WGMMA multiplies. The activations of a 4-bit layer are the next GEMM's
-// tokens, which must be permuted. A thread can decode any row, so taking the rows in that order does it at no cost.
+// tokens, which must be permuted. A thread can decode any row, so taking the rows in that order does it at no cost,
+// provided that nothing else reads them.
 template <class C>
 __device__ int row_of_panel(int mma_row) {
   return C::kPermutes ? permuted_source(mma_row) : mma_row;

@@ -80,7 +80,11 @@ class TileStore {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = value((first + row) / 2 + i);
       if constexpr (sizeof(Output) == 2) {
-        stage_packed(row, pack<Output>(values));
+        const uint4 r = pack<Output>(values);
+        // Separating interleaved gate and up rows leaves a warp with eight columns in each half of the 64.
+        const int half = lane / 8 % 2, vector = C::kGate == Gate::Interleaved ? 4 * half + warp : 2 * warp + half;
+        char* target = vector_address(row + lane % 8 + lane / 16 * 8, vector);
+        cute::SM90_U16x8_STSM_T::copy(r.x, r.y, r.z, r.w, *reinterpret_cast<cute::uint128_t*>(target));
       } else {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -90,15 +94,6 @@ class TileStore {
         }
       }
     }
-  }
-
-  // Transposes the 16 rows from the chunk's `row` on, whose values are already in 16 bits.
-  __device__ void stage_packed(int row, uint4 r) const {
-    const int lane = lane_index(), warp = thread / 32;
-    // Separating interleaved gate and up rows leaves a warp with eight columns in each half of the 64.
-    const int half = lane / 8 % 2, vector = C::kGate == Gate::Interleaved ? 4 * half + warp : 2 * warp + half;
-    char* target = vector_address(row + lane % 8 + lane / 16 * 8, vector);
-    cute::SM90_U16x8_STSM_T::copy(r.x, r.y, r.z, r.w, *reinterpret_cast<cute::uint128_t*>(target));
   }
 
  private:

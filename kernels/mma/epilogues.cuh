@@ -24,7 +24,7 @@ CUTLASS_DEVICE void apply_topk_weights(const MmaParams& p, const MmaTile& tile, 
     const int row = tile.row + min(Position<C>::row(n / 2, n % 2), tile.rows - 1);
     const float weight = p.topk_weights.at<typename C::Output>(row);
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place)
+    for (int place = 0; place < C::kPlaces; ++place)
       sums.at(place, n / 2, n % 2) = __fmul_rn(sums.at(place, n / 2, n % 2), weight);
   }
 }
@@ -33,7 +33,7 @@ template <class C>
 CUTLASS_DEVICE void add_biases(const MmaParams& p, const MmaTile& tile, TileSums<C>& sums) {
   if (!p.a[0].bias.data) return;
 #pragma unroll
-  for (int place = 0; place < kPlaces; ++place) {
+  for (int place = 0; place < C::kPlaces; ++place) {
     const int col = tile.col + Position<C>::column(place);
     const float bias = float(C::Output::bitcast(p.a[Position<C>::part(place)].bias.at(tile.group, 0, col)));
 #pragma unroll
@@ -45,9 +45,9 @@ CUTLASS_DEVICE void add_biases(const MmaParams& p, const MmaTile& tile, TileSums
 // Writes one of a lane's rows of sums.
 template <class C, class T>
 __device__ void store_sums(T* target, const TileSums<C>& sums, int octet, int i) {
-  constexpr int kCount = 16 / sizeof(T);
+  constexpr int kCount = sizeof(T) == 4 ? 4 : C::kPlaces;
 #pragma unroll
-  for (int first = 0; first < kPlaces; first += kCount) {
+  for (int first = 0; first < C::kPlaces; first += kCount) {
     Floats<kCount> values;
 #pragma unroll
     for (int place = 0; place < kCount; ++place) values[place] = sums.at(first + place, octet, i);
@@ -80,7 +80,7 @@ CUTLASS_DEVICE void plain_epilogue(const MmaParams& p, const MmaTile& tile, Tile
         const float4 low = adds ? old[0] : float4{}, high = adds ? old[1] : float4{};
         const float terms[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-        for (int place = 0; place < kPlaces; ++place) sums.at(place, n / 2, n % 2) += terms[place];
+        for (int place = 0; place < C::kPlaces; ++place) sums.at(place, n / 2, n % 2) += terms[place];
       }
     }
 #pragma unroll
@@ -104,7 +104,7 @@ CUTLASS_DEVICE void linear_epilogue(const MmaParams& p, const MmaTile& tile, Til
 template <class C>
 CUTLASS_DEVICE void activation_epilogue(const MmaParams& p, const MmaTile& tile, TileSums<C>& sums) {
   using Output = typename C::Output;
-  constexpr int kParts = Position<C>::kParts, kCols = kPlaces / kParts;
+  constexpr int kParts = Position<C>::kParts, kCols = C::kPlaces / kParts;
   static_assert(C::kGated == C::Activation::kGated);
   const int col = tile.col + Position<C>::column(0);
   if (col >= p.cols) return;
@@ -112,7 +112,7 @@ CUTLASS_DEVICE void activation_epilogue(const MmaParams& p, const MmaTile& tile,
   for_each_row<C>(tile, [&](int octet, int i, int row) {
     Floats<kCols> parts[kParts], results;
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place) parts[place % kParts][place / kParts] = sums.at(place, octet, i);
+    for (int place = 0; place < C::kPlaces; ++place) parts[place % kParts][place / kParts] = sums.at(place, octet, i);
 #pragma unroll
     for (int c = 0; c < kCols; ++c)
       results[c] = C::Activation::evaluate(p.activation, parts[0][c], parts[kParts - 1][c]).value;
@@ -130,7 +130,7 @@ CUTLASS_DEVICE void backward_epilogue(const MmaParams& p, const MmaTile& tile, c
   using Output = typename C::Output;
   constexpr int kParts = C::Activation::kGated ? 2 : 1;
   const int col = tile.col + Position<C>::column(0);
-  if (col / kWarpRowsOfA * kWarpRowsOfA >= p.cols) return;
+  if (col / C::kWarpRowsOfA * C::kWarpRowsOfA >= p.cols) return;
   // A lane with no row or column of its own loads a neighbour's, so that no branch delays the loads.
   struct Saved {
     uint4 parts[kParts];
@@ -154,14 +154,19 @@ CUTLASS_DEVICE void backward_epilogue(const MmaParams& p, const MmaTile& tile, c
     if (n + 1 < 2 * C::kOctets) next = load(n + 1);
     const int row = tile.row + Position<C>::row(n / 2, n % 2);
     const bool is_live = row < tile.row + tile.rows;
-    Floats<kPlaces> grad;
+    Floats<C::kPlaces> grad;
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place) grad[place] = sums.at(place, n / 2, n % 2);
-    float sum = is_live && col < p.cols ? differentiate<C>(p, row, col, grad, saved.parts, saved.topk_weight) : 0;
+    for (int place = 0; place < C::kPlaces; ++place) grad[place] = sums.at(place, n / 2, n % 2);
+    float sum = 0;
+    if (is_live && col < p.cols) {
+      const ActivationGrads grads = differentiate<C>(p.activation, grad, saved.parts, saved.topk_weight);
+      GradTargets<C>(p, row, col).store_if(true, p, grads);
+      sum = grads.topk_weight_grad;
+    }
 #pragma unroll
     for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     if (p.topk_weight_grads && is_live && lane_index() < 4)
-      p.topk_weight_grads[int64_t(col / kWarpRowsOfA) * p.rows + row] = sum;
+      p.topk_weight_grads[int64_t(col / C::kWarpRowsOfA) * p.rows + row] = sum;
   }
 }
 
@@ -170,7 +175,7 @@ template <class C>
 __device__ void prefetch_preactivations(const MmaParams& p, const MmaTile& tile) {
   constexpr int kParts = C::Activation::kGated ? 2 : 1, kPerRow = kParts * C::kColWarps;
   for (int i = threadIdx.x; i < tile.rows * kPerRow; i += C::kThreads) {
-    const int col = tile.col + i % C::kColWarps * kWarpRowsOfA, part = i / C::kColWarps % kParts;
+    const int col = tile.col + i % C::kColWarps * C::kWarpRowsOfA, part = i / C::kColWarps % kParts;
     if (col < p.cols)
       asm volatile(
           "prefetch.global.L2 [%0];" ::"l"(p.preactivation.at<uint16_t>(tile.row + i / kPerRow, part * p.cols + col)));

@@ -1,9 +1,11 @@
 // Fills the stages with cp.async. Every thread of the block copies the same 16-byte vectors of each step: one from
-// each of several passes over an operand's rows. Whatever lies outside an operand, or outside the group, becomes zero.
+// each of several passes over an operand's rows. Whatever lies past the end of k becomes zero. Rows past the
+// end of an operand keep stale data, which affects only results that are never stored.
 #pragma once
 
 #include "fp8.cuh"
 #include "mma/stages.cuh"
+#include "mma_sync.cuh"
 #include "scale_copy.cuh"
 // The headers above come first: cutlass.h defines what these need under NVRTC.
 #include <cute/arch/copy_sm80.hpp>
@@ -20,8 +22,17 @@ struct Share {
   __device__ static int row() { return threadIdx.x / kVectors; }
   __device__ static int vector() { return threadIdx.x % kVectors; }
 
-  __device__ static void copy(char* array, int pass, const char* source, bool exists) {
-    copy_vector(Layout::after(array, Layout::offset(row(), 16 * vector()), pass * kPassRows, 0), source, 16 * exists);
+  // Does nothing if `row` is negative, and writes zeros unless the source `exists`.
+  __device__ static void copy(char* array, int pass, const char* source, bool exists, int row = 0) {
+    asm volatile(
+        "{ .reg .pred absent, needed; setp.eq.u32 absent, %2, 0; setp.ge.s32 needed, %3, 0;\n"
+        "@needed cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(target(array, pass))),
+        "l"(source), "r"(int(exists)), "r"(row));
+  }
+
+  __device__ static char* target(char* array, int pass) {
+    return Layout::after(array, Layout::offset(row(), 16 * vector()), pass * kPassRows, 0);
   }
 };
 
@@ -50,10 +61,10 @@ class WeightLoad {
   }
 
   __device__ void issue(const MmaParams& p, char* array, int k) {
-    const int cols = 128 / C::kBits * Own::vector() < p.depth - k ? cols_left : 0;
+    const bool exists = 128 / C::kBits * Own::vector() < p.depth - k;
 #pragma unroll
     for (int pass = 0; pass < Own::kPasses; ++pass)
-      Own::copy(array, pass, source + pass * pass_bytes, pass * kPassCols < cols);
+      Own::copy(array, pass, source + pass * pass_bytes, exists, pass * kPassCols < cols_left ? 0 : -1);
     source += 16 * Own::kVectors;
   }
 };
@@ -106,8 +117,25 @@ class TokenLoad {
     const bool exists = 8 * Own::vector() < p.depth - k;
 #pragma unroll
     for (int pass = 0; pass < Own::kPasses; ++pass)
-      Own::copy(array, pass, column + unsigned(sources[pass]) * p.b[0].row_bytes, exists && sources[pass] >= 0);
+      Own::copy(array, pass, column + unsigned(sources[pass]) * p.b[0].row_bytes, exists, sources[pass]);
     column += 16 * Own::kVectors;
+  }
+
+  // Puts the vectors that this thread has copied in the order in which 4-bit weights are decoded. Doing so here, once,
+  // spares every warp that reads them.
+  __device__ void reorder(char* array) const {
+    constexpr int kBatch = Own::kPasses < 4 ? Own::kPasses : 4;
+    static_assert(Own::kPasses % kBatch == 0);
+#pragma unroll
+    for (int first = 0; first < Own::kPasses; first += kBatch) {
+      if (sources[first] < 0) break;
+      uint4 vectors[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) vectors[i] = *reinterpret_cast<const uint4*>(Own::target(array, first + i));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        *reinterpret_cast<uint4*>(Own::target(array, first + i)) = in_decoded_order(vectors[i]);
+    }
   }
 };
 
@@ -146,43 +174,45 @@ class ReducedLoad {
   }
 };
 
-// A window of scales, or of zero points, for each row of A. Other steps may copy the same vectors again, from L2.
-template <class C, class Window, GroupField PackedScales::* Field>
-class WindowLoad {
-  static constexpr int kPasses = C::kRowsOfA / C::kThreads;
-  const char* rows[kPasses];  // null past the end of A
+// The scales, or the zero points, of one row of A for each thread.
+template <class C, class Ring, GroupField PackedScales::* Field>
+class RingLoad {
+  static_assert(C::kRowsOfA == C::kThreads);
+  const char* source;  // the next vector
+  int byte;            // where that starts within the row; more than any step needs if the row is past the end of A
 
   __device__ static const GroupField& field(const MmaParams& p) {
-    return part_of_row<C>(p, Stages<C>::entry_of(threadIdx.x)).scales.*Field;
-  }
-
- public:
-  __device__ void start(const MmaParams& p, const MmaTile& tile) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int col = tile.col + (Stages<C>::entry_of(threadIdx.x) + pass * C::kThreads) / Position<C>::kParts;
-      rows[pass] = col < p.cols ? row_start(field(p), tile.group, col) : nullptr;
-    }
+    return part_of_row<C>(p, Stages<C>::row_of_ring(threadIdx.x)).scales.*Field;
   }
 
   // Nothing is read past the end of a row. The zeros that take its place keep a neighbour's NaN out.
-  __device__ void issue(const MmaParams& p, char* windows, int k) const {
-    const int byte = Window::byte_of(k), bytes_left = (p.a[0].scales.*Field).row_bytes - byte;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int shift = (reinterpret_cast<uintptr_t>(rows[pass]) + byte) % 16;
-#pragma unroll
-      for (int at = 0; at < Window::kBytes; at += 16) {
-        const char* source = rows[pass] + (byte - shift + at);
-        char* target = windows + threadIdx.x * Window::kBytes + (pass * C::kThreads * Window::kBytes + at);
-        const int valid = rows[pass] ? min(max(bytes_left + shift - at, 0), 16) : 0;
-        if (C::kScalesEndMidVector && valid > 0 && source + 16 > field(p).end) {
-          copy_last_vector(target, source, valid);
-        } else {
-          copy_vector(target, source, valid);
-        }
-      }
+  __device__ void copy_next(const MmaParams& p, char* rings) {
+    char* target = rings + threadIdx.x * Ring::kPitch + reinterpret_cast<uintptr_t>(source) % Ring::kBytes;
+    const int valid = min(max((p.a[0].scales.*Field).row_bytes - byte, 0), 16);
+    if (C::kScalesEndMidVector && valid > 0 && source + 16 > field(p).end) {
+      copy_last_vector(target, source, valid);
+    } else {
+      copy_vector(target, source, valid);
     }
+    source += 16, byte += 16;
+  }
+
+ public:
+  __device__ void start(const MmaParams& p, const MmaTile& tile, char* rings) {
+    const int col = tile.col + Stages<C>::row_of_ring(threadIdx.x) / Position<C>::kParts;
+    const char* row = row_start(field(p), tile.group, col);
+    byte = -int(reinterpret_cast<uintptr_t>(row) % 16), source = row + byte;
+    if (col < p.cols) {
+      copy_next(p, rings);
+    } else {
+      byte = 0x7fffffff;
+      for (int at = 0; at < Ring::kBytes; at += 16)  // Stale scales could keep the warp from a decoder's shortcut.
+        *reinterpret_cast<uint4*>(rings + threadIdx.x * Ring::kPitch + at) = {};
+    }
+  }
+
+  __device__ void issue(const MmaParams& p, char* rings, unsigned k) {
+    if (byte <= Ring::byte_of(k + C::kDepth - 1)) copy_next(p, rings);
   }
 };
 
@@ -192,14 +222,14 @@ class ScaleLoad {
   const float* row;
 
  public:
-  __device__ void start(const MmaParams& p, const MmaTile& tile) {
+  __device__ void start(const MmaParams& p, const MmaTile& tile, char*) {
     if constexpr (C::kScalesByBlock) {
-      const int col = min(tile.col + int(threadIdx.x) / 2 * kPlaces / Position<C>::kParts, p.cols - 1);
+      const int col = min(tile.col + int(threadIdx.x) / 2 * C::kPlaces / Position<C>::kParts, p.cols - 1);
       row = part_of_row<C>(p, threadIdx.x).scales.global_scale.template of_row<kScaleBlock>(tile.group, col);
     }
   }
 
-  __device__ void issue(const MmaParams& p, char* stage, unsigned k) const {
+  __device__ void issue(const MmaParams& p, char* stage, char*, unsigned k) const {
     if constexpr (C::kScalesByBlock) {
       static_assert(kScaleBlock % C::kDepth == 0 && Stages<C>::kBlockScales <= C::kThreads);
       const float* scale = row + k / kScaleBlock * part_of_row<C>(p, threadIdx.x).scales.global_scale.step_stride;
@@ -211,18 +241,18 @@ class ScaleLoad {
 
 template <class C>
 class ScaleLoad<C, true> {
-  WindowLoad<C, typename Stages<C>::Scales, &PackedScales::scales> scales;
-  WindowLoad<C, typename Stages<C>::Zeros, &PackedScales::zeros> zeros;
+  RingLoad<C, typename Stages<C>::Scales, &PackedScales::scales> scales;
+  RingLoad<C, typename Stages<C>::Zeros, &PackedScales::zeros> zeros;
 
  public:
-  __device__ void start(const MmaParams& p, const MmaTile& tile) {
-    scales.start(p, tile);
-    if (C::Stored::kHasZeros) zeros.start(p, tile);
+  __device__ void start(const MmaParams& p, const MmaTile& tile, char* rings) {
+    scales.start(p, tile, rings);
+    if (C::Stored::kHasZeros) zeros.start(p, tile, rings + Stages<C>::kZeros);
   }
 
-  __device__ void issue(const MmaParams& p, char* stage, int k) const {
-    scales.issue(p, stage + Stages<C>::kScales, k);
-    if (C::Stored::kHasZeros) zeros.issue(p, stage + Stages<C>::kZeros, k);
+  __device__ void issue(const MmaParams& p, char*, char* rings, int k) {
+    scales.issue(p, rings, k);
+    if (C::Stored::kHasZeros) zeros.issue(p, rings + Stages<C>::kZeros, k);
   }
 };
 
@@ -252,7 +282,7 @@ class Loader {
   // No thread may still be reading the stages.
   __device__ void start(const MmaTile& tile) {
     step = stage = 0;
-    a.start(p, tile, 0), b.start(p, tile, 0), scales.start(p, tile);
+    a.start(p, tile, 0), b.start(p, tile, 0), scales.start(p, tile, shared.rings);
 #pragma unroll 1
     for (int i = 1; i < C::kStages; ++i) issue(tile);
   }
@@ -263,7 +293,7 @@ class Loader {
     if (kIsWgrad || step < steps(tile)) {
       const int k = (C::kPartsOfK == 2 && step >= part_steps(tile) ? step - part_steps(tile) : step) * C::kDepth;
       char* target = shared.stages[stage];
-      a.issue(p, target, k), b.issue(p, target + S::kB, k), scales.issue(p, target, k);
+      a.issue(p, target, k), b.issue(p, target + S::kB, k), scales.issue(p, target, shared.rings, k);
     }
     cute::cp_async_fence();
     ++step, stage = next(stage);
@@ -276,8 +306,12 @@ class Loader {
   __device__ static int next(int stage) { return stage == C::kStages - 1 ? 0 : stage + 1; }
 
   // Waits until the oldest step in flight has arrived, and until every thread has read all of the one before it.
-  __device__ static void wait() {
+  __device__ void wait(int arriving_stage) const {
     cute::cp_async_wait<C::kStages - 2>();
+    if constexpr (C::kBits == 4) {
+      asm volatile("" ::: "memory");  // CUTLASS's wait does not stop the compiler from moving loads across it.
+      b.reorder(shared.stages[arriving_stage] + S::kB);
+    }
     __syncthreads();
   }
 };

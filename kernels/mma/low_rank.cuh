@@ -12,13 +12,13 @@ CUTLASS_DEVICE void add_low_rank(const MmaParams& p, const MmaTile& tile, TileSu
   const LowRankTerm& term = p.low_rank;
   if (term.rank == 0) return;
   // Each operand gets one moving address, so that few registers are held.
-  const char* factor = term.in_a(tile.group, min(tile.col + At::column(0), p.cols - kPlaces / At::kParts));
+  const char* factor = term.in_a(tile.group, min(tile.col + At::column(0), p.cols - C::kPlaces / At::kParts));
   Matrix rows = {term.in_b(tile.row), term.b.row_bytes};
 #pragma unroll 1
   for (int k = 0; k < term.rank; k += 16, factor += 32, rows.data += 32) {
-    uint32_t a[kPlaces][2], b[C::kOctets][2];
+    uint32_t a[C::kPlaces][2], b[C::kOctets][2];
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place)
+    for (int place = 0; place < C::kPlaces; ++place)
       term.read(factor + place / At::kParts * term.row_bytes + At::part(place) * term.part_bytes, k, a[place]);
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet)
@@ -27,7 +27,7 @@ CUTLASS_DEVICE void add_low_rank(const MmaParams& p, const MmaTile& tile, TileSu
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
 #pragma unroll
-      for (int place = 0; place < kPlaces; place += 2)
+      for (int place = 0; place < C::kPlaces; place += 2)
         mma<typename C::Element>(a[place], a[place + 1], b[octet], sums.values[place / 2][octet]);
     }
   }

@@ -1,14 +1,15 @@
 // The mma kernel's run-time parameters, and the terms that its files use. tiling.cuh defines the operands, A and B.
 //
-// A takes the M side of mma.sync and B its N side, so a small group wastes little arithmetic. A warp multiplies 64 rows
-// of A by up to eight octets, each of which is eight rows of B.
+// A takes the M side of mma.sync and B its N side, so a small group wastes little arithmetic. An octet is eight rows of
+// B. A warp multiplies 64 rows of A by up to eight octets. Quantised weights cost more to widen than tokens do to read,
+// so with them it multiplies 32 rows by up to sixteen.
 //
-// The MMA gives a lane the sums of eight rows of A, which are its places. Any rows will do, so lane l takes the eight
-// consecutive ones from 8 * (l / 4) on. It then holds whole 16-byte vectors of the output, and an epilogue needs no
-// shared memory. With a gate, the kernel numbers A's rows as if gate and up rows alternated, however they are stored.
+// The MMA gives a lane the sums of an eighth of its warp's rows of A, which are its places. Any rows will do, so it
+// takes consecutive ones. It then holds adjacent columns of the output, and an epilogue needs no shared memory. With a
+// gate, the kernel numbers A's rows as if gate and up rows alternated, however they are stored.
 //
 // The main loop walks along k in steps, and a stage is the shared memory that holds one step's operands. With
-// quantised weights a step is one or two runs of 64 k.
+// quantised weights a step is a few runs of 64 k.
 #pragma once
 
 #include "activations.cuh"
@@ -19,8 +20,6 @@
 
 namespace moe_gemm {
 
-constexpr int kPlaces = 8;
-constexpr int kWarpRowsOfA = 8 * kPlaces;
 constexpr int kRun = 64;
 
 struct MmaParams {
@@ -42,7 +41,7 @@ struct MmaParams {
   Matrix preactivation_grad, weighted_activation;
   float* topk_weight_grads;
   int rows, cols, depth;  // the output's rows and columns, and the length of one part of k
-  int col_tiles, accumulate;
+  int col_tiles, accumulate, takes_turns;
 };
 
 // A block's tile. It covers `rows` output rows from `row` on, and Config::kTileCols columns from `col` on. A negative
@@ -55,6 +54,7 @@ struct MmaTile {
 // The block's present tile and its next one. They lie in shared memory because the sums leave few registers.
 struct TileQueue {
   MmaTile tiles[2];
+  int index;   // of the later tile
   int window;  // the first of the plan's problems that later tiles can belong to
 };
 
@@ -64,7 +64,7 @@ struct Position {
   static constexpr int kParts = C::kGated ? 2 : 1;
 
   __device__ static int first_row_of_a() {
-    return threadIdx.x / 32 % C::kColWarps * kWarpRowsOfA + lane_index() / 4 * 8;
+    return threadIdx.x / 32 % C::kColWarps * C::kWarpRowsOfA + lane_index() / 4 * C::kPlaces;
   }
   __device__ static int column(int place) { return first_row_of_a() / kParts + place / kParts; }
   __device__ static constexpr int part(int place) { return place % kParts; }
@@ -78,7 +78,7 @@ struct Position {
 // values[place / 2][octet][2 * (place % 2) + i] belongs to Position's column(place) and row(octet, i).
 template <class C>
 struct TileSums {
-  float values[kPlaces / 2][C::kOctets][4] = {};
+  float values[C::kPlaces / 2][C::kOctets][4] = {};
 
   __device__ float& at(int place, int octet, int i) { return values[place / 2][octet][2 * (place % 2) + i]; }
   __device__ float at(int place, int octet, int i) const { return values[place / 2][octet][2 * (place % 2) + i]; }

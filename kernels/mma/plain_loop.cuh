@@ -15,17 +15,17 @@ class Slice {
   using A = typename S::A;
   using B = typename S::B;
   using At = Position<C>;
-  uint32_t a[kPlaces][2], b[Octets][2];
+  uint32_t a[C::kPlaces][2], b[Octets][2];
 
   __device__ static const cute::uint128_t& row_at(const char* address) {
     return *reinterpret_cast<const cute::uint128_t*>(address);
   }
 
   __device__ void read_a(const char* array, int k) {
-    const int lane = lane_index(), first = At::first_row_of_a() / kWarpRowsOfA * kWarpRowsOfA;
+    const int lane = lane_index(), first = At::first_row_of_a() / C::kWarpRowsOfA * C::kWarpRowsOfA;
     const unsigned start = A::offset(first + lane % 8 * 8 + lane / 8 % 2, lane / 16 * 16);
 #pragma unroll
-    for (int place = 0; place < kPlaces; place += 2)
+    for (int place = 0; place < C::kPlaces; place += 2)
       cute::SM75_U32x4_LDSM_N::copy(row_at(A::after(array, start, place, 2 * k)), a[place][0], a[place + 1][0],
                                     a[place][1], a[place + 1][1]);
   }
@@ -51,7 +51,7 @@ class Slice {
         }
       }
 #pragma unroll
-      for (int place = 0; place < kPlaces; ++place) {
+      for (int place = 0; place < C::kPlaces; ++place) {
         const int item = kSplit ? place % 2 * 4 + place / 2 : place;
         a[place][pair] = __byte_perm(words[0][item / 2], words[1][item / 2], item % 2 ? 0x7632 : 0x5410);
       }
@@ -84,7 +84,7 @@ class Slice {
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
 #pragma unroll
-      for (int place = 0; place < kPlaces; place += 2)
+      for (int place = 0; place < C::kPlaces; place += 2)
         mma<typename C::Element>(a[place], a[place + 1], b[octet], sums.values[place / 2][octet]);
     }
   }
@@ -96,14 +96,14 @@ CUTLASS_DEVICE void plain_loop(const Stages<C>& shared, Loader<C>& loader, const
   static_assert(kSlices % 2 == 0 && Octets % 2 == 0);
   Slice<C, Octets> slices[2];
   int stage = 0;
-  loader.wait();
+  loader.wait(stage);
   slices[0].read(shared.stages[stage], 0);
 #pragma unroll 1
   for (int steps = loader.steps(tile); steps > 0; --steps) {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       // After the last step this reads a stage that holds nothing, and the result is not used.
-      if (slice == kSlices - 1) loader.wait(), stage = loader.next(stage);
+      if (slice == kSlices - 1) loader.wait(stage = loader.next(stage));
       slices[(slice + 1) % 2].read(shared.stages[stage], (slice + 1) % kSlices * 16);
       slices[slice % 2].multiply(sums);
       if (slice == 0) loader.issue(tile);

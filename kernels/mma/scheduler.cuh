@@ -1,5 +1,6 @@
 // Finds a block's tiles. The first is given by the block's index, and it claims later ones from a counter in the plan.
 // Tiles therefore start in index order, so those that share operands run at about the same time and meet in L2.
+// With `takes_turns`, a block's next tile is instead one whole grid further on.
 #pragma once
 
 #include "mma/params.cuh"
@@ -22,7 +23,7 @@ class MmaScheduler {
       if ((hits = __ballot_sync(kWholeWarp, tile_end * p.col_tiles > unsigned(index)))) break;
     }
     const Problem problem = problems[window + __ffs(hits) - 1];
-    const unsigned tiles = div_up(problem.rows, C::kWidth);
+    const unsigned tiles = unsigned(problem.rows + p.plan.tile_rows - 1) / p.plan.tile_rows;
     const int2 tile = tile_in_bands<kBand>(index - (problem.tile_end - tiles) * p.col_tiles, tiles, p.col_tiles);
     // A group's rows are spread evenly over its tiles, so that none is too thin to be worth reading its weights for.
     const unsigned units = div_up(problem.rows, C::kWidthStep);
@@ -51,15 +52,18 @@ class MmaScheduler {
                          : C::kRagged == Ragged::Depth ? find_wgrad_tile(index)
                                                        : find_token_tile(index, window);
     __syncwarp();
-    if (threadIdx.x == 0) queue.tiles[turn] = tile, queue.window = window;
+    if (threadIdx.x == 0) queue.tiles[turn] = tile, queue.window = window, queue.index = index;
   }
 
  public:
   __device__ MmaScheduler(const MmaParams& p, TileQueue& queue) : p(p), queue(queue) {}
 
-  // Returns, to the first thread, the index of a tile that no block has yet. There is one claim for each tile that is
-  // run, so the last one wraps the counter to zero, ready for the next GEMM.
-  __device__ int claim() const { return threadIdx.x ? 0 : atomicInc(&p.plan.header()->claimed_tiles, total() - 1); }
+  // Returns, to the first thread, the index of a tile that no block has yet, less the number of blocks. There is one
+  // claim for each tile that is run, so the last one wraps the counter to zero, ready for the next GEMM.
+  __device__ int claim() const {
+    if (threadIdx.x) return 0;
+    return p.takes_turns ? queue.index : atomicInc(&p.plan.header()->claimed_tiles, total() - 1);
+  }
 
   __device__ void publish_first() const {
     if (threadIdx.x < 32) find(blockIdx.x, 0, 0);

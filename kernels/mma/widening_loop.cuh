@@ -10,148 +10,147 @@
 
 namespace moe_gemm {
 
-// Finds a lane's items in the windows of one field (see Window).
-template <class C, class Window>
-class WindowReader {
-  uint32_t starts[2] = {};  // for each place, a byte: where its row starts within an aligned vector
+// Finds a lane's items in the rings of one field (see ItemRing).
+template <class C, class Ring>
+class RingReader {
+  static constexpr uint32_t kEachByte = 0x01010101;
+  const char* first_ring;
+  uint32_t starts = 0;  // for each place, a byte: where its row starts in its ring
 
  public:
-  __device__ WindowReader(const MmaParams& p, const MmaTile& tile, GroupField PackedScales::* field) {
+  __device__ RingReader(const MmaParams& p, const MmaTile& tile, const char* rings, GroupField PackedScales::* field)
+      : first_ring(rings + (threadIdx.x / 32 * C::kWarpRowsOfA + lane_index() / 4) * Ring::kPitch) {
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place) {
+    for (int place = 0; place < C::kPlaces; ++place) {
       const int col = tile.col + Position<C>::column(place);
       const char* start = row_start(p.a[Position<C>::part(place)].scales.*field, tile.group, col);
-      starts[place / 4] |= uint32_t(reinterpret_cast<uintptr_t>(start) % 16) << place % 4 * 8;
+      starts |= uint32_t(reinterpret_cast<uintptr_t>(start) % Ring::kBytes) << place * 8;
     }
   }
 
-  // The step starts at `step_k`, and the lane's codes `k` later.
-  __device__ uint32_t read(const char* windows, int place, int step_k, int k) const {
-    using Item = cute::conditional_t<Window::kItemBytes == 2, uint16_t, uint8_t>;
-    const uint32_t shifts = starts[place / 4] + Window::byte_of(step_k) % 16 * 0x01010101u & 0x0f0f0f0f;
-    const int first = Stages<C>::entry_of(Position<C>::first_row_of_a()) * Window::kBytes;
-    const char* item = windows + (first + (Window::kStepItems > 1 ? Window::byte_of(k) : 0));
-    return *reinterpret_cast<const Item*>(item + __byte_perm(shifts, 0, 0x4440 + place % 4) +
-                                          8 * place * Window::kBytes);
+  __device__ uint32_t read(int place, int k) const {
+    using Item = cute::conditional_t<Ring::kItemBytes == 2, uint16_t, uint8_t>;
+    const uint32_t bytes =
+        starts + unsigned(Ring::byte_of(k)) % Ring::kBytes * kEachByte & (Ring::kBytes - 1) * kEachByte;
+    return *reinterpret_cast<const Item*>(first_ring + __byte_perm(bytes, 0, 0x4440 + place) +
+                                          8 * place * Ring::kPitch);
   }
 };
 
-// One run of one warp.
-template <class C, int Octets>
+// One run of one warp: a lane's 16 weights for each of its places.
+template <class C>
 class Run {
   using S = Stages<C>;
   using Element = typename C::Element;
   using Decoder = typename C::Decoder;
-  // 32 registers hold widened weights: half of the run for all places, which reads the tokens only once, or all of it
-  // for half of them, which needs fewer multiplications by a factor and fewer checks for NaN.
-  static constexpr int kHalves = C::kBits == 8 || C::kScalesProducts ? 2 : 1, kPlacesAtOnce = kPlaces / kHalves;
+  using Codes = cute::conditional_t<C::kBits == 8, uint4, uint2>;
+  static constexpr int kPairs = 8;
 
   const char* stage;
-  const int run, rows;
-  uint32_t scales[kPlaces], zeros[kPlaces] = {};
-
-  using Codes = cute::conditional_t<C::kBits == 8, uint4, uint2>;  // a lane's 16 weights of one place
+  const int run;
+  uint32_t weights[C::kPlaces][kPairs];
+  float factors[C::kPlaces];  // what each place's products need, if C::kScalesProducts
 
   __device__ Codes read_codes(int place) const {
     const unsigned start = S::A::offset(Position<C>::first_row_of_a(), lane_index() % 4 * sizeof(Codes));
     return *reinterpret_cast<const Codes*>(S::A::after(stage, start, place, 4 * sizeof(Codes) * run));
   }
 
-  // Writes `kHalves` halves of a place's 16 weights, from `half` on, and returns the factor that their products need.
+  struct Coded {
+    uint2 codes;
+    uint32_t scale, zero;
+  };
+
   template <class Chosen>
-  __device__ float widen(Codes v, int place, int half, uint32_t (&pairs)[4 * kHalves]) const {
-    if constexpr (C::kBits == 8) {
-      const uint32_t words[] = {v.x, v.y, v.z, v.w};
+  CUTLASS_DEVICE void decode_as(const Coded (&places)[C::kPlaces]) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) pairs[i] = E4m3<Element>::widen(words[i / 2], i % 2);
-      pairs[7] |= E4m3<Element>::nan_bits(v);
-      const float* block_scales = reinterpret_cast<const float*>(stage + S::kScales);
-      return C::kScalesByBlock ? block_scales[Position<C>::first_row_of_a() / kPlaces * 2 + Position<C>::part(place)]
-                               : 1;
-    } else {
-      const float normalizer = normalizer_of_row<Decoder>(scales[place]);
-      const Chosen decoder(scales[place], zeros[place], normalizer);
+    for (int place = 0; place < C::kPlaces; ++place) {
+      const Coded& coded = places[place];
+      const float normalizer = normalizer_of_row<Decoder>(coded.scale);
+      const Chosen decoder(coded.scale, coded.zero, normalizer);
+      const Pairs low = decoder.decode(coded.codes.x), high = decoder.decode(coded.codes.y);
 #pragma unroll
-      for (int i = 0; i < kHalves; ++i) {
-        const Pairs decoded = decoder.decode(half + i ? v.y : v.x);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) pairs[4 * i + j] = decoded.bits[j];
-      }
-      return inverse_of_power(normalizer);
+      for (int i = 0; i < 4; ++i) weights[place][i] = low.bits[i], weights[place][4 + i] = high.bits[i];
+      factors[place] = inverse_of_power(normalizer);
     }
   }
 
-  __device__ void read_tokens(int octet, int half, uint32_t (&pairs)[4 * kHalves]) const {
-    const unsigned start = S::B::offset(Position<C>::first_row() + lane_index() / 4, lane_index() % 4 * 32);
+  __device__ void read_tokens(int octet, uint32_t (&pairs)[kPairs]) const {
+    const unsigned start = S::B::offset(lane_index() / 4, lane_index() % 4 * 32);
 #pragma unroll
-    for (int i = 0; i < kHalves; ++i) {
-      const char* at =
-          S::B::after(stage + S::kB, start, Position<C>::octet_offset(octet), 2 * kRun * run + 16 * (half + i));
-      uint4 v = *reinterpret_cast<const uint4*>(at);
-      if (C::kBits == 4) v = in_decoded_order(v);
+    for (int i = 0; i < 2; ++i) {
+      const uint4 v =
+          *reinterpret_cast<const uint4*>(S::B::after(stage + S::kB, start, 8 * octet, 2 * kRun * run + 16 * i));
       pairs[4 * i] = v.x, pairs[4 * i + 1] = v.y, pairs[4 * i + 2] = v.z, pairs[4 * i + 3] = v.w;
     }
   }
 
-  template <class Chosen>
-  CUTLASS_DEVICE void multiply_as(TileSums<C>& sums) const {
-    Codes codes[kPlacesAtOnce];
+  // Multiplies some octets, in independent chains of MMAs.
+  template <int First, int Octets>
+  CUTLASS_DEVICE void take_turn(TileSums<C>& sums) const {
+    constexpr int kChains = Octets * C::kPlaces / 2;
+    uint32_t tokens[Octets][kPairs];
 #pragma unroll
-    for (int turn = 0; turn < 2; ++turn) {
-      const int first = kHalves == 2 ? turn * kPlacesAtOnce : 0, half = kHalves == 2 ? 0 : turn;
-      uint32_t weights[kPlacesAtOnce][4 * kHalves];
-      float factors[kPlacesAtOnce];
+    for (int i = 0; i < Octets; ++i) read_tokens(First + i, tokens[i]);
+    float products[kChains][4] = {};
 #pragma unroll
-      for (int i = 0; i < kPlacesAtOnce; ++i) {
-        if (half == 0) codes[i] = read_codes(first + i);
-        factors[i] = widen<Chosen>(codes[i], first + i, half, weights[i]);
-      }
+    for (int n = 0; n < kPairs / 2 * kChains; ++n) {
+      const int pair = n / kChains * 2, chain = n % kChains, octet = chain % Octets, place = chain / Octets * 2;
+      mma<Element>(weights[place] + pair, weights[place + 1] + pair, tokens[octet] + pair,
+                   C::kScalesProducts ? products[chain] : sums.values[place / 2][First + octet]);
+    }
 #pragma unroll
-      for (int octet = 0; octet < Octets; ++octet) {
-        // These branches also keep ptxas from computing all the products first, which would spill registers.
-        if (C::kScalesProducts && octet > 0 && octet % C::kOctetStep == 0 && Position<C>::octet_offset(octet) >= rows)
-          break;
-        uint32_t tokens[4 * kHalves];
-        read_tokens(octet, half, tokens);
-#pragma unroll
-        for (int i = 0; i < kPlacesAtOnce; i += 2) {
-          float (&own)[4] = sums.values[(first + i) / 2][octet], products[4] = {};
-#pragma unroll
-          for (int pair = 0; pair < 4 * kHalves; pair += 2)
-            mma<Element>(weights[i] + pair, weights[i + 1] + pair, tokens + pair, C::kScalesProducts ? products : own);
-#pragma unroll
-          for (int j = 0; j < 4 * C::kScalesProducts; ++j) own[j] = fmaf(products[j], factors[i + j / 2], own[j]);
-        }
-      }
+    for (int n = 0; n < 4 * kChains * C::kScalesProducts; ++n) {
+      const int chain = n / 4, place = chain / Octets * 2 + n % 4 / 2;
+      float& sum = sums.at(place, First + chain % Octets, n % 2);
+      sum = fmaf(products[chain][n % 4], factors[place], sum);
     }
   }
 
  public:
-  __device__ Run(const char* stage, int run, int rows) : stage(stage), run(run), rows(rows) {}
+  __device__ Run(const char* stage, int run) : stage(stage), run(run) {}
 
-  template <class ScaleReader, class ZeroReader>
-  __device__ void read_scales(const ScaleReader& scale_reader, const ZeroReader& zero_reader, int step_k) {
-    const int k = run * kRun + lane_index() % 4 * 16;
+  CUTLASS_DEVICE void widen() {
+    const float* block_scales = reinterpret_cast<const float*>(stage + S::kScales);
 #pragma unroll
-    for (int place = 0; place < kPlaces; ++place) {
-      scales[place] = scale_reader.read(stage + S::kScales, place, step_k, k);
-      if (C::Stored::kHasZeros) zeros[place] = zero_reader.read(stage + S::kZeros, place, step_k, k);
+    for (int place = 0; place < C::kPlaces; ++place) {
+      const uint4 v = read_codes(place);
+      const uint32_t words[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) weights[place][i] = E4m3<Element>::widen(words[i / 2], i % 2);
+      weights[place][kPairs - 1] |= E4m3<Element>::nan_bits(v);
+      if (C::kScalesByBlock) factors[place] = block_scales[threadIdx.x / 4 * 2 + Position<C>::part(place)];
     }
   }
 
-  CUTLASS_DEVICE void multiply(TileSums<C>& sums) const {
-    // Only a narrow tile is short of time to decode. The shortcut gives the same bits.
-    if constexpr (C::kBits == 4 && C::kOctets <= 4) {
-      using Shortcut = typename Decoder::Shortcut;
-      if constexpr (!cute::is_same_v<Shortcut, Decoder>) {
-        uint32_t largest = 0;
+  template <class ScaleReader, class ZeroReader>
+  CUTLASS_DEVICE void decode(const ScaleReader& scales, const ZeroReader& zeros, int step_k) {
+    const int k = step_k + run * kRun + lane_index() % 4 * 16;
+    Coded places[C::kPlaces];
+    uint32_t largest = 0;
 #pragma unroll
-        for (int place = 0; place < kPlaces; ++place) largest = max(largest, scales[place]);
-        if (__builtin_expect(!__any_sync(kWholeWarp, Shortcut::too_large(largest)), true))
-          return multiply_as<Shortcut>(sums);
-      }
+    for (int place = 0; place < C::kPlaces; ++place) {
+      places[place] = {read_codes(place), scales.read(place, k), C::Stored::kHasZeros ? zeros.read(place, k) : 0};
+      largest = max(largest, places[place].scale);
     }
-    multiply_as<Decoder>(sums);
+    using Shortcut = typename Decoder::Shortcut;  // It gives the same bits.
+    if constexpr (!cute::is_same_v<Shortcut, Decoder>) {
+      if (__builtin_expect(!__any_sync(kWholeWarp, Shortcut::too_large(largest)), true))
+        return decode_as<Shortcut>(places);
+    }
+    decode_as<Decoder>(places);
+  }
+
+  // A long turn hides more of its loads' latency. But ptxas computes all of a turn's products before it scales any, and
+  // those of a long one would spill.
+  template <int First = 0>
+  CUTLASS_DEVICE void multiply(int rows, TileSums<C>& sums) const {
+    constexpr int kStep = C::kOctetStep, kLong = C::kOctets >= 8 && !C::kScalesProducts ? 2 * kStep : kStep;
+    if (kLong > kStep && rows <= 8 * (First + kStep)) return take_turn<First, kStep>(sums);
+    take_turn<First, kLong>(sums);
+    if constexpr (First + kLong < C::kOctets) {
+      if (rows > 8 * (First + kLong)) multiply<First + kLong>(rows, sums);
+    }
   }
 };
 
@@ -159,7 +158,7 @@ class Run {
 template <class C>
 CUTLASS_DEVICE void apply_row_scales(const MmaParams& p, const MmaTile& tile, TileSums<C>& sums) {
 #pragma unroll
-  for (int place = 0; place < kPlaces; ++place) {
+  for (int place = 0; place < C::kPlaces; ++place) {
     const PackedScales& s = p.a[Position<C>::part(place)].scales;
     const int col = min(tile.col + Position<C>::column(place), p.cols - 1);
     float factor;
@@ -179,22 +178,27 @@ CUTLASS_DEVICE void apply_row_scales(const MmaParams& p, const MmaTile& tile, Ti
   }
 }
 
-template <class C, int Octets>
+template <class C>
 CUTLASS_DEVICE void widening_loop(const MmaParams& p, const Stages<C>& shared, Loader<C>& loader, const MmaTile& tile,
                                   TileSums<C>& sums) {
-  const WindowReader<C, typename Stages<C>::Scales> scales(p, tile, &PackedScales::scales);
-  const WindowReader<C, typename Stages<C>::Zeros> zeros(p, tile, &PackedScales::zeros);
+  const RingReader<C, typename Stages<C>::Scales> scales(p, tile, shared.rings, &PackedScales::scales);
+  const RingReader<C, typename Stages<C>::Zeros> zeros(p, tile, shared.rings + Stages<C>::kZeros, &PackedScales::zeros);
+  const int rows = tile.rows;
 #pragma unroll 1
   for (int k = 0, stage = 0; k < p.depth; k += C::kDepth, stage = loader.next(stage)) {
-    loader.wait();
+    loader.wait(stage);
     loader.issue(tile);
 #pragma unroll
     for (int number = 0; number < C::kDepth / kRun; ++number) {
       // A run past the end would add only zeros, but a scale that is not finite would make them NaN in this tile alone.
       if (number > 0 && k + number * kRun >= p.depth) break;
-      Run<C, Octets> run(shared.stages[stage], number, tile.rows);
-      if constexpr (C::kBits == 4) run.read_scales(scales, zeros, k);
-      run.multiply(sums);
+      Run<C> run(shared.stages[stage], number);
+      if constexpr (C::kBits == 4) {
+        run.decode(scales, zeros, k);
+      } else {
+        run.widen();
+      }
+      run.multiply(rows, sums);
     }
   }
 }

@@ -38,14 +38,10 @@ def storage(w: Operand) -> Decoding:
     )
 
 
-def decoding(w: Operand, parts: Sequence[PackedScales], items: int | None = None) -> Decoding:
-    """How weights like `w` are stored, and how the scales of all a launch's parts lie among the copied vectors.
-
-    The kernel copies a row's scales, and its zero points, `items` at a time, or else a vector's worth at a time.
-    """
-    sizes = [(part.scales, w.scale.dtype.itemsize) for part in parts] + [(part.zeros, 1) for part in parts]
-    fields = [(field, items * size if items else SCALE_VECTOR_BYTES) for field, size in sizes if field.data]
+def decoding(w: Operand, parts: Sequence[PackedScales]) -> Decoding:
+    """How weights like `w` are stored, and how the scales of all a launch's parts lie among the copied vectors."""
+    fields = [field for part in parts for field in (part.scales, part.zeros) if field.data]
     return storage(w)._replace(
-        straddles=any(start % run for f, run in fields for start in (f.data, f.group_stride, f.row_stride)),
-        ends_mid_vector=any(field.end % SCALE_VECTOR_BYTES for field, _ in fields),
+        straddles=any(start % SCALE_VECTOR_BYTES for f in fields for start in (f.data, f.group_stride, f.row_stride)),
+        ends_mid_vector=any(field.end % SCALE_VECTOR_BYTES for field in fields),
     )

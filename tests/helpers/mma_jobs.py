@@ -32,10 +32,10 @@ JOBS = {
     "fp8-block": _swiglu(BF16, "fp8_block"),
     "fp8-block-fp16-out": Job(BF16, FP16, "Linear", format=FORMATS["fp8_block"]),
     "mxfp4": _swiglu(BF16, "mxfp4", "Mxfp4", torch.uint8, 32),
-    "mxfp4-fp16": _swiglu(FP16, "mxfp4", "Mxfp4", torch.uint8, 32, straddles=True),
+    "mxfp4-fp16": _swiglu(FP16, "mxfp4", "Mxfp4", torch.uint8, 32),
     "nvfp4": _swiglu(BF16, "nvfp4", "Nvfp4", torch.float8_e4m3fn, 16),
     "int4": _swiglu(BF16, "int4", "Int4", FP16, 128, has_zeros=True),
-    "int4-odd-rows": _swiglu(BF16, "int4", "Int4", FP16, 32, has_zeros=True, straddles=True, ends_mid_vector=True),
+    "int4-odd-rows": _swiglu(BF16, "int4", "Int4", FP16, 32, has_zeros=True, ends_mid_vector=True),
     "int4-fp16": _swiglu(FP16, "int4", "Int4", FP16, 128, has_zeros=True),
 }
 
@@ -46,4 +46,4 @@ def gpu_of(arch, sms=100):
 
 def kernel_for(job, tile_name, arch):
     tile = getattr(tiles_for(job.format), tile_name)
-    return variant.kernel(job, tile, variant.fit(job, tile, gpu_of(arch))[1])
+    return variant.kernel(job, *variant.fit(job, tile, gpu_of(arch)))

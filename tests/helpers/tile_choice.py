@@ -50,8 +50,9 @@ def force_gemm_tile(monkeypatch, tile):
 
 def force_mma_tile(monkeypatch, name):
     """`name` is a field of the mma back end's `Tiles`. It applies to wgrad too, if wgrad can take it."""
+    largest = "square" if name == "square" else "wide"
     monkeypatch.setattr(mma_tiles, "for_rows", lambda format, *_: getattr(mma_tiles.tiles_for(format), name))
-    monkeypatch.setattr(mma_tiles, "_largest", lambda each, *_: each.square if name == "square" else each.wide)
+    monkeypatch.setattr(mma_tiles, "square_or_wide", lambda job, *_: getattr(mma_tiles.tiles_for(job.format), largest))
     always_tiled(monkeypatch)
 
 

@@ -145,6 +145,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
     scale_bytes = 4 * (tile.width + 32 + (4 if tile.b_on_m else 0)) if job.promotion == "Scaled" else 0  # `ScaleRing`
     buffers, buffer_bytes = _scale_ring(job.decoding, tile, store_lines(job, tile)) if tile.decodes else (0, 0)
     stages, shared_bytes = tile.shared_memory(scale_bytes, store_lines(job, tile), buffers * buffer_bytes)
+    differentiates = int(job.epilogue == "BackwardEpilogue")
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENTS[job.element],
         "OUTPUT": ELEMENTS[job.output],
@@ -170,6 +171,7 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "BOX_ROWS": tile.box_rows,
         "LINES_B": tile.lines,
         "SPLITS_K": int(tile.splits_k),
+        "DIFFERENTIATES": differentiates,
         "PERMUTES": int(job.permutes),
         "ADDS_LOW_RANK": int(job.adds_low_rank),
         "STAGES": stages,
@@ -177,4 +179,6 @@ def kernel(job: Job, tile: Tile) -> Kernel:
         "STORE_LINES": store_lines(job, tile),
         "SHARED_BYTES": shared_bytes,
     }
-    return Kernel("hopper.cu", "hopper_gemm", tuple(macros.items()), 128 * (1 + tile.consumers), shared_bytes)
+    return Kernel(
+        "hopper.cu", "hopper_gemm", tuple(macros.items()), 128 * (1 + tile.consumers + differentiates), shared_bytes
+    )

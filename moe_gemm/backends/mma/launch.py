@@ -5,11 +5,12 @@ from ctypes import c_int, c_int64, c_void_p
 
 from moe_gemm.backends import rows, segments
 from moe_gemm.backends.base import Activate, ActivationGrad, Gemm, Linear, Rows, Schedule, Slots, Wgrad
-from moe_gemm.backends.decoding import decoding, storage
+from moe_gemm.backends.decoding import decoding
 from moe_gemm.backends.mma import tile_choice
-from moe_gemm.backends.mma.variant import Job, Tile, fit, kernel
+from moe_gemm.backends.mma.tile_choice import tiles_for
+from moe_gemm.backends.mma.variant import Job, fit, kernel
 from moe_gemm.backends.structs import ActivationParams, LowRankTerm, Matrix, Plan, TopkWeights, WeightPart, address
-from moe_gemm.formats.base import block_count
+from moe_gemm.formats.base import PLAIN, block_count
 from moe_gemm.formats.table import FORMATS
 from moe_gemm.runtime.builder import Builder
 from moe_gemm.runtime.layout import is_row_major
@@ -30,7 +31,7 @@ class MmaParams(ctypes.Structure):
         ("activation", ActivationParams),
         *((name, Matrix) for name in ("preactivation", "preactivation_grad", "weighted_activation")),
         ("topk_weight_grads", c_void_p),
-        *((name, c_int) for name in ("rows", "cols", "depth", "col_tiles", "accumulate")),
+        *((name, c_int) for name in ("rows", "cols", "depth", "col_tiles", "accumulate", "takes_turns")),
     )
 
 
@@ -43,16 +44,20 @@ def emit(builder: Builder, work: Gemm | Wgrad, schedule: Schedule) -> None:
     params = MmaParams(plan=rows.plan_of(schedule))
     if isinstance(work, Wgrad):
         job = _wgrad(params, work)
-        tile = tile_choice.for_wgrad(schedule.groups, params.rows, params.cols, schedule.sms)
+        tile = tiles_for(PLAIN).square
         params.segments = segments.cut(schedule, work, tile_choice.sms_per_group(params.rows, params.cols))
         most_row_tiles = (params.segments.count + schedule.groups) * block_count(params.rows, tile.rows)
     else:
-        tile = tile_choice.for_gemm(schedule.tiles[0], FORMATS[work.w[0].format], work.w[0].values.shape[1])
-        job = _gemm(params, work, tile)
-        most_row_tiles = min(params.rows, schedule.groups + params.rows // tile.rows)
-    params.col_tiles = block_count(params.cols, tile.cols if job.gate == "None" else tile.cols // 2)
-    blocks_per_sm, stages = fit(job, tile, builder.gpu, schedule.shares_sms)
-    blocks = min(schedule.sms * blocks_per_sm, most_row_tiles * params.col_tiles)
+        job = _gemm(params, work)
+        tile = tile_choice.for_thin_gemm(schedule.tiles[0]) if work.is_thin else schedule.tiles[0]
+        params.takes_turns = tile_choice.takes_turns(tile, job.format)
+        most_row_tiles = min(params.rows, schedule.groups + params.rows // params.plan.tile_rows)
+    rows_of_a = params.cols * (1 if job.gate == "None" else 2)
+    if tile == tiles_for(job.format).square:
+        tile = tile_choice.square_or_wide(job, most_row_tiles, rows_of_a, builder.gpu, schedule.sms)
+    params.col_tiles = block_count(rows_of_a, tile.cols)
+    tile, stages = fit(job, tile, builder.gpu, schedule.shares_sms)
+    blocks = min(schedule.sms * tile.blocks, most_row_tiles * params.col_tiles)
     builder.launch(kernel(job, tile, stages), blocks, params)
     if isinstance(work, Wgrad):
         segments.add(schedule, work, params.segments)
@@ -73,7 +78,7 @@ def _wgrad(params: MmaParams, work: Wgrad) -> Job:
     return Job(work.left.values.dtype, out.dtype, "Plain", "MN")
 
 
-def _gemm(params: MmaParams, work: Gemm, tile: Tile) -> Job:
+def _gemm(params: MmaParams, work: Gemm) -> Job:
     e, x, w = work.epilogue, work.x[0], work.w[0]
     job = Job(x.values.dtype, x.values.dtype, "Linear", parts_of_k=len(work.x), format=FORMATS[w.format])
     job = job if is_row_major(w.values) else job._replace(major_a="MN")
@@ -90,8 +95,8 @@ def _gemm(params: MmaParams, work: Gemm, tile: Tile) -> Job:
     if work.low_rank is not None:
         params.low_rank = LowRankTerm.of(work.low_rank, job.gate != "None", isinstance(e, Activate) and e.interleaved)
     if job.format.bits == 4:
-        items = tile.step_scales(job.format, storage(w).group)
-        job = job._replace(decoding=decoding(w, [part.scales for part in params.a], items))
+        stored = decoding(w, [part.scales for part in params.a])
+        job = job._replace(decoding=stored._replace(straddles=False))  # One variant serves every alignment.
     return job
 
 

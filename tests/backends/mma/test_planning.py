@@ -24,11 +24,11 @@ def forced_call(name, *args, **kwargs):
 def test_every_variant_fits_the_gpu(arch):
     for job in JOBS.values():
         for name, tile in tile_choice.tiles_for(job.format)._asdict().items():
-            (blocks, stages), kernel = variant.fit(job, tile, gpu_of(arch)), kernel_for(job, name, arch)
+            (fitted, stages), kernel = variant.fit(job, tile, gpu_of(arch)), kernel_for(job, name, arch)
             assert stages >= 2
             assert kernel.shared_bytes <= 99 * 1024
-            assert blocks * (kernel.shared_bytes + 1024) <= SHARED_KIB[arch] * 1024
-            assert blocks * kernel.threads * 256 <= 65536
+            assert fitted.blocks * (kernel.shared_bytes + 1024) <= SHARED_KIB[arch] * 1024
+            assert fitted.blocks * kernel.threads <= 1536
 
 
 def test_two_portable_blocks_fit_an_a100():
@@ -39,8 +39,17 @@ def test_two_portable_blocks_fit_an_a100():
 def test_tiles_widen_with_the_rows_and_fill_the_sms():
     chosen = [tile_choice.for_rows(PLAIN, 128 * rows, 128, 2048, 108) for rows in (1, 16, 40, 500)]
     tiles = tile_choice.tiles_for(PLAIN)
-    assert chosen == [tiles.thin, tiles.narrow, tiles.medium, tiles.wide]
-    assert [tile_choice.for_rows(PLAIN, 1024, 2, 2048, sms) for sms in (48, 108)] == [tiles.wide, tiles.square]
+    assert chosen == [tiles.thin, tiles.narrow, tiles.medium, tiles.square]
+    assert [tile_choice.for_rows(PLAIN, 1024, 2, 2048, sms) for sms in (108, 170)] == [tiles.square, tiles.medium]
+
+
+@pytest.mark.parametrize(
+    ("arch", "row_tiles", "name"), [("sm_100", 500, "square"), ("sm_89", 500, "wide"), ("sm_89", 5, "square")]
+)
+def test_an_sm_with_no_room_for_two_square_tiles_takes_a_wide_one(arch, row_tiles, name):
+    for job in JOBS.values():
+        chosen = tile_choice.square_or_wide(job, row_tiles, 2048, gpu_of(arch), 100)
+        assert chosen == getattr(tile_choice.tiles_for(job.format), name), job
 
 
 @pytest.mark.parametrize("format", EVERY_FORMAT)
