@@ -34,7 +34,7 @@ _LONGEST_ROW = 2**17  # Up to here, the second GEMM's division by a reciprocal i
 _SHARED_PERCENT = 25
 _PIECE_BYTES = 64
 # On an H100, a slot that follows another costs about a fifth of the time to read its expert, in every format.
-_MOST_FOLLOWED_BYTES = 60e6
+_MOST_FOLLOWED_BYTES = 50e6
 
 
 class FewTokensParams(ctypes.Structure):
