@@ -81,10 +81,12 @@ class Workload:
         return repr((layouts, activation, self._settings, self.top_k, self._live_share, self._max_rows))
 
     def kernels(self, gpu: Device, max_tokens: int | None, training: bool) -> set[Kernel]:
-        planner = Planner(gpu, training)
+        """Training includes evaluation, for which 4-bit weights have kernels of their own."""
+        planners = [Planner(gpu, training), *[Planner(gpu, False)] * (training and self.layer.format.bits == 4)]
         for tokens in token_counts(min(max_tokens or MAX_EXTENT, MAX_EXTENT // (self.top_k or 1))):
-            self.plan(planner, tokens)
-        return planner.kernels
+            for planner in planners:
+                self.plan(planner, tokens)
+        return {kernel for planner in planners for kernel in planner.kernels}
 
     def plan(self, planner: Planner, tokens: int) -> None:
         layer, (count, hidden_size, width), rows = self.layer, self.layer.shape, tokens * (self.top_k or 1)

@@ -79,7 +79,7 @@ def test_options_reach_the_kernels(arguments, macro, expected):
 def test_other_gpus_get_the_mma_kernels():
     variants = needed(f"{SIZES} --max-tokens 2 --arch sm_89 --quantization fp8_row")
     assert {(source, arch) for source, _, arch in variants} == {
-        (f"{name}.cu", "sm_89") for name in ("combine", "few_tokens", "mma", "quantize", "router", "sort")
+        (f"{name}.cu", "sm_89") for name in ("combine", "few_tokens", "mma", "quantize", "router", "setup", "sort")
     }
     assert {dict(macros)["ELEMENT"] for source, macros, _ in variants if source == "mma.cu"} == {"bf16"}
     with use_backend("portable"):
@@ -101,7 +101,7 @@ def test_a_configuration_needs_what_its_layer_does(tmp_path, model_type, changes
     assert found < by_sizes
     # A transformers model has its own router, and never passes tokens that are already quantised.
     unused = {"router.cu", "sort.cu", "quantize.cu"} if "fp8" in equivalent else {"router.cu"}
-    assert {source for source, _, _ in by_sizes - found} <= unused
+    assert {source for source, macros, _ in by_sizes - found if "LOGIT" not in dict(macros)} <= unused
 
 
 @pytest.mark.parametrize(
