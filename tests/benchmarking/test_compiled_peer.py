@@ -55,8 +55,8 @@ def test_what_a_worker_tunes_ahead_is_found_in_inductors_cache(gpu, monkeypatch,
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(workloads.MODELS, "tiny", TINY)
     torch.compiler.reset()
-    counts = torch._dynamo.utils.counters["inductor"]
-    counts.clear()
+    torch._dynamo.utils.counters.clear()
     assert command.main(["decode-compiled", "--models", "tiny", "--runs", "1"]) == 0
+    counts = torch._dynamo.utils.counters["inductor"]  # Inductor's first use in a process replaces this object.
     # This process compiles the first of the two cases, and a worker the other.
     assert (counts["fxgraph_cache_miss"], counts["fxgraph_cache_hit"]) == (1, 1)
