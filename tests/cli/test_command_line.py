@@ -220,8 +220,8 @@ def test_the_command_fills_the_cache_that_a_launch_reads(folder, monkeypatch, ca
     with pytest.raises(RuntimeError, match="python -m moe_gemm precompile"):
         cache.cubin(rows.SETUP.source, rows.SETUP.macros, "sm_80")
     assert main(command) == 0
-    assert "[2/2]" in capsys.readouterr().out
-    assert [cache.cubin(*variant)[:4] for variant in needed(arguments)] == [b"\x7fELF"] * 2
+    assert "[3/3]" in capsys.readouterr().out  # The setup kernel, and one for each GEMM.
+    assert [cache.cubin(*variant)[:4] for variant in needed(arguments)] == [b"\x7fELF"] * 3
     assert main(command) == main([*command, "--check"]) == 0
     assert "Compiling" not in capsys.readouterr().out
     next(folder.glob("*.cubin")).write_bytes(b"damaged")
