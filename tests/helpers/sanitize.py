@@ -138,21 +138,26 @@ def few_tokens():
     for routing in ((1, 64, 1), (8, 8, 200), (3, 21, 4)):
         test_few_tokens.test_shared_and_repeated_experts(GPU, *routing)
     test_few_tokens.test_recording_gradients_keeps_the_bits(GPU, {})
-    for rule in ("not renormalised", "biased sigmoid"):
-        module = test_one_token_routing.make(GPU, test_one_token_routing.RULES[rule], bias=True)
-        module(test_one_token_routing.token(module))
     with pytest.MonkeyPatch.context() as patch:
         test_few_tokens.test_every_block(GPU, "nvfp4", 1, patch)
 
 
-PARTS = (gemm, wgrad, segments, portable, layer, backward, lora, fp8_gemm, fp8_layer, four_bit, few_tokens, mma)
+def ranking():
+    """It comes last, because racecheck stops here with an internal error."""
+    for rule in ("not renormalised", "biased sigmoid"):
+        module = test_one_token_routing.make(GPU, test_one_token_routing.RULES[rule], bias=True)
+        module(test_one_token_routing.token(module))
+
+
+TILED = (gemm, wgrad, segments, portable, layer, backward, lora, fp8_gemm, fp8_layer, four_bit, mma)
+PARTS = (*TILED, few_tokens, ranking)
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for part in PARTS:
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             with pytest.MonkeyPatch.context() as tiles:
-                if part is not few_tokens:
+                if part in TILED:
                     (choose_by_width if part is four_bit else choose_by_rows)(tiles)
                 part()
             torch.cuda.synchronize()
