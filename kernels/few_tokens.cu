@@ -30,6 +30,7 @@ struct Config {
   using Routing = GivenRouting;
 #endif
   static constexpr bool kIsFirst = IS_FIRST, kGated = kIsFirst && Activation::kGated;
+  static constexpr bool kWholeLines = WHOLE_LINES, kPrefetches = PREFETCHES;
   static constexpr int kBits = BITS, kWarps = WARPS, kPanels = PANELS, kPieces = PIECES;
   static constexpr int kLaneDepth = 128 / kBits, kStepDepth = kPieces * 4 * kLaneDepth;
   static constexpr int kCols = kPanels * (kGated ? 8 : 16);
@@ -113,9 +114,7 @@ __device__ void first_gemm(const FewTokensParams& p, int warp) {
         return pass.is_led;
       },
       [&](Step<C>& step) { step.load_tokens(source_row); },
-      [&](const Step<C>& step) {
-        step.multiply([&](int panel, int i, float term) { sums.values[panel][i] += term; });
-      });
+      [&](Step<C>& step) { step.multiply([&](int panel, int i, float term) { sums.values[panel][i] += term; }); });
   float totals[4] = {};
   if (!pass.is_led || !add_warps(sums, warp, totals)) return;
   const float topk_weight = routing.template topk_weight_of<Element>(pass.slot);
@@ -177,20 +176,23 @@ __device__ void second_gemm(const FewTokensParams& p, int warp) {
   }
   // Multiplying by the reciprocal divides exactly, since the host keeps kMostSlots * pass_steps^2 below 2^31.
   const uint32_t pass_steps = div_up(p.depth, C::kStepDepth), reciprocal = 0x7fffffffu / pass_steps + 1;
+  const auto pass_of_step = [&](int number) -> int { return __umulhi(2 * number, reciprocal); };
   int leader;
   run_steps<C>(
       p, warp, passes * pass_steps,
       [&](Step<C>& step, int number) {
-        const int pass = __umulhi(2 * number, reciprocal);
+        const int pass = pass_of_step(number);
         step.load_weights(offsets, table.entries[pass].expert, number - pass * pass_steps);
         leader = table.entries[pass].leader;
       },
-      [] {  // The first weights arrive while the first GEMM ends.
+      [&] {  // The first weights arrive while the first GEMM ends, and so may those of the warp's second step.
+        if (const int number = warp + C::kWarps, pass = pass_of_step(number); C::kPrefetches && pass < passes)
+          Step<C>(p).prefetch_weights(offsets, table.entries[pass].expert, number - pass * pass_steps);
         wait_for_previous_kernel();
         return true;
       },
       [&](Step<C>& step) { step.load_tokens(table.slots[leader][lane_index() / 4]); },
-      [&](const Step<C>& step) { step.multiply(WeightedAdd<C>(sums, table, leader)); });
+      [&](Step<C>& step) { step.multiply(WeightedAdd<C>(sums, table, leader)); });
   C::Routing::publish(p, warp);
   float totals[4] = {};
   if (!add_warps(sums, warp, totals)) return;

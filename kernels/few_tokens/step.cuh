@@ -2,6 +2,10 @@
 //
 // Four neighbouring lanes share a row, and each takes 16 consecutive bytes of it. That is not the order of k in which
 // an MMA takes its fragments, but a dot product takes its terms in any order, so long as the tokens follow it too.
+//
+// Memory delivers a little faster if a load asks for 128 consecutive bytes. So with kWholeLines, the eight lanes of an
+// even row and the next one load two pieces of the even row together, then those of the odd row, and swap halves.
+// Aligned weights have an even number of rows.
 #pragma once
 
 #include "few_tokens/params.cuh"
@@ -18,6 +22,8 @@ struct Sums {
 };
 
 __device__ inline int token_of(int i) { return lane_index() % 4 * 2 + i % 2; }
+
+__device__ inline bool has_odd_row() { return lane_index() / 4 % 2; }
 
 // The lane's output column for one half of a panel. With a gate, the halves are a gate row and its up row.
 template <class C>
@@ -44,8 +50,10 @@ struct RowOffsets {
       const PackedScales& s = part.scales;
       const uint32_t row = min(column_of<C>(first_col, i / 2, i % 2), p.cols - 1);
       const uint32_t run = (s.global_scale.first_row + row * s.global_scale.row_step) / max(s.rows_per_global, 1);
-      of[i / 2][i % 2] = {row * uint32_t(part.row_bytes), row * uint32_t(s.scales.row_stride),
-                          row * uint32_t(s.zeros.row_stride), run * uint32_t(s.global_scale.row_stride)};
+      const uint32_t values =
+          C::kWholeLines ? row / 2 * 2 * uint32_t(part.row_bytes) + 64 * has_odd_row() : row * uint32_t(part.row_bytes);
+      of[i / 2][i % 2] = {values, row * uint32_t(s.scales.row_stride), row * uint32_t(s.zeros.row_stride),
+                          run * uint32_t(s.global_scale.row_stride)};
     }
   }
 };
@@ -58,6 +66,15 @@ __device__ inline void stream(uint4& v, const char* address, bool wanted) {
       "@p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
       : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
       : "l"(address), "r"(int(wanted)));
+}
+
+// Turns a lane's shares of the even and of the odd row into two pieces of its own row.
+__device__ inline void swap_between_rows(uint4& first, uint4& second) {
+  const auto swap = [](uint32_t& of_even, uint32_t& of_odd) {
+    const uint32_t received = __shfl_xor_sync(kWholeWarp, has_odd_row() ? of_even : of_odd, 4);
+    of_even = has_odd_row() ? received : of_even, of_odd = has_odd_row() ? of_odd : received;
+  };
+  swap(first.x, second.x), swap(first.y, second.y), swap(first.z, second.z), swap(first.w, second.w);
 }
 
 // Returns the address of an expert's part of a field, given the stride between experts.
@@ -77,7 +94,7 @@ class Step {
   static constexpr int kLaneScales = Stored::kGroup == C::kLaneDepth / 2 ? 2 : 1;
   using ScaleBits = cute::conditional_t<kLaneScales * sizeof(typename Stored::Scale) == 2, uint16_t, uint8_t>;
   static constexpr int kPiecesPerFactor = C::kBits == 8 ? kScaleBlock / kPieceDepth : C::kPieces;
-  static_assert(C::kPieces % kPiecesPerFactor == 0);
+  static_assert(C::kPieces % kPiecesPerFactor == 0 && !(C::kWholeLines && C::kPieces % 2));
 
   struct Row {
     uint4 words[C::kPieces];
@@ -90,6 +107,23 @@ class Step {
   int left;    // the row's length from the step's start on
 
   __device__ bool exists(int piece) const { return int(k) < p.depth - piece * kPieceDepth; }
+
+  // `number` counts from the start of the step's pass.
+  __device__ void start(int number) {
+    k = number * C::kStepDepth + lane_index() % 4 * C::kLaneDepth, left = p.depth - number * C::kStepDepth;
+  }
+
+  struct Load {
+    const char* address;
+    bool is_wanted;
+  };
+
+  // The load that fills a row's words[piece].
+  __device__ Load load_of(const WeightPart& part, uint32_t expert, uint32_t row_offset, int piece) const {
+    const char* values = of_expert(part.values, expert, part.group_bytes) + (row_offset + k / 2 * (C::kBits / 4));
+    if (!C::kWholeLines) return {values + 64 * piece, exists(piece)};
+    return {values + piece % 2 * uint32_t(part.row_bytes) + piece / 2 * 128, exists(piece / 2 * 2 + has_odd_row())};
+  }
 
   __device__ static uint32_t group_of(uint32_t k) { return Stored::kGroup ? k / max(Stored::kGroup, 1) : 0; }
 
@@ -151,16 +185,29 @@ class Step {
  public:
   __device__ explicit Step(const FewTokensParams& p) : p(p) {}
 
-  // Starts a step. `number` counts from the start of its pass.
+  // Brings a step's weights into L2, without their scales. One lane asks for each 128 bytes; more would cost time.
+  __device__ void prefetch_weights(const RowOffsets<C>& offsets, uint32_t expert, int number) {
+    start(number);
+    const bool asks = lane_index() % (C::kWholeLines ? 8 : 4) == 0;
+#pragma unroll
+    for (int i = 0; i < 2 * C::kPanels; ++i) {
+#pragma unroll
+      for (int piece = 0; piece < C::kPieces; piece += C::kWholeLines ? 1 : 2) {
+        const Load load = load_of(part_of<C>(p, i % 2), expert, offsets.of[i / 2][i % 2].values, piece);
+        if (asks && load.is_wanted) asm volatile("prefetch.global.L2 [%0];" ::"l"(load.address));
+      }
+    }
+  }
+
+  // Starts a step.
   __device__ void load_weights(const RowOffsets<C>& offsets, uint32_t expert, int number) {
-    k = number * C::kStepDepth + lane_index() % 4 * C::kLaneDepth, left = p.depth - number * C::kStepDepth;
+    start(number);
 #pragma unroll
     for (int i = 0; i < 2 * C::kPanels; ++i) {
       const WeightPart& part = part_of<C>(p, i % 2);
       const PackedScales& s = part.scales;
       const auto& offset = offsets.of[i / 2][i % 2];
       Row& row = rows[i / 2][i % 2] = {};
-      const char* values = of_expert(part.values, expert, part.group_bytes) + (offset.values + k / 2 * (C::kBits / 4));
       const char* scales = of_expert(s.scales.data, expert, s.scales.group_stride) +
                            (offset.scales + group_of(k) * uint32_t(sizeof(typename Stored::Scale)));
       const char* zeros = of_expert(s.zeros.data, expert, s.zeros.group_stride) + (offset.zeros + group_of(k));
@@ -168,7 +215,8 @@ class Step {
 #pragma unroll
       for (int piece = 0; piece < C::kPieces; ++piece) {
         const uint32_t group = group_of(piece * kPieceDepth);
-        stream(row.words[piece], values + 64 * piece, exists(piece));
+        const Load load = load_of(part, expert, offset.values, piece);
+        stream(row.words[piece], load.address, load.is_wanted);
         if (C::kBits == 4 && exists(piece))
           row.scales[piece] = *reinterpret_cast<const ScaleBits*>(scales + group * sizeof(typename Stored::Scale));
         if (Stored::kHasZeros && exists(piece)) row.zeros[piece] = uint8_t(zeros[group]);
@@ -196,7 +244,15 @@ class Step {
 
   // Calls add(panel, i, product) with terms of the lane's Sums.
   template <class Add>
-  __device__ void multiply(Add add) const {
+  __device__ void multiply(Add add) {
+    if constexpr (C::kWholeLines) {
+#pragma unroll
+      for (int piece = 0; piece < C::kPieces; piece += 2) {  // In the order of use, which saves registers.
+#pragma unroll
+        for (int i = 0; i < 2 * C::kPanels; ++i)
+          swap_between_rows(rows[i / 2][i % 2].words[piece], rows[i / 2][i % 2].words[piece + 1]);
+      }
+    }
     if constexpr (C::kBits == 4) {
       using Shortcut = typename Decoder::Shortcut;
       if constexpr (!cute::is_same_v<Shortcut, Decoder>) {

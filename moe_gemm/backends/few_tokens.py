@@ -35,6 +35,8 @@ _SHARED_PERCENT = 25
 _PIECE_BYTES = 64
 # On an H100, a slot that follows another costs about a fifth of the time to read its expert, in every format.
 _MOST_FOLLOWED_BYTES = 50e6
+# A skipped slot's blocks only read its id and exit, but this many on each SM use up what two launches save.
+_MOST_IDLE_BLOCKS = 35
 
 
 class FewTokensParams(ctypes.Structure):
@@ -56,6 +58,8 @@ class Block(NamedTuple):
     warps: int
     panels: int
     pieces: int
+    whole_lines: bool = False  # A load asks for 128 bytes of a row, which is faster but takes more registers.
+    prefetches: bool = False  # The second GEMM brings each warp's second step into L2 while the first GEMM ends.
 
 
 class Ranking(NamedTuple):
@@ -91,7 +95,7 @@ def kernel(
         **decoding.macros(),
         "IS_FIRST": int(activation is not None),
         "ACTIVATION": activation or "swiglu",
-        **{name.upper(): size for name, size in block._asdict().items()},
+        **{name.upper(): int(value) for name, value in block._asdict().items()},
         **(ranking.macros() if ranking else {}),
     }
     return Kernel(
@@ -134,35 +138,62 @@ def _has_short_offsets(field: Array) -> bool:
     return max(span_bytes(field, 1), *(stride * field.dtype.itemsize for stride in (0, *field.stride()))) < 2**31
 
 
-def is_faster(layer: LayerWeights, call: Mapping[str, Ref]) -> bool:
-    """Compares the fixed time that two launches save with what slots that share an expert cost them."""
+def is_faster(layer: LayerWeights, call: Mapping[str, Ref], sms: int) -> bool:
+    """Compares the fixed time that two launches save with the cost of slots that share an expert or are skipped."""
     (tokens, top_k), (experts, hidden_size, width) = call["topk_ids"].shape, layer.shape
     ids = max(experts, call["expert_map"].shape[0] if "expert_map" in call else 0)
     # If tokens choose at random, this many slots have an expert that another slot has too, and do not lead its pass.
     followers = experts * (tokens * top_k / ids - 1 + (1 - min(1, top_k / ids)) ** tokens)
     expert_bytes = hidden_size * (layer.preactivation_width + width) * (layer.format.bits or 16) // 8
-    return followers * expert_bytes <= _MOST_FOLLOWED_BYTES
+    idle_blocks = _first_grid(layer, tokens * top_k, sms)[1] * (1 - experts / ids) / sms
+    return followers * expert_bytes / _MOST_FOLLOWED_BYTES + idle_blocks / _MOST_IDLE_BLOCKS <= 1
+
+
+def _first_grid(layer: LayerWeights, slots: int, sms: int) -> tuple[Block, int]:
+    """The first GEMM's block, and how many there are."""
+    (_, hidden_size, width), columns = layer.shape, 8 if layer.fused_activation.gated else 16
+    block = first_block(layer.format, slots * (panels := block_count(width, columns)), hidden_size, sms)
+    return block, slots * block_count(panels, block.panels)
 
 
 def first_block(format: Format, panels: int, depth: int, sms: int) -> Block:
-    """The first GEMM's block, given the panels of all its slots. Few panels need more warps each to fill the SMs."""
+    """The first GEMM's block, given the panels of all its slots. Few panels need more warps each to fill the SMs.
+
+    With many, an SM must hold several blocks. Otherwise it would be idle while those of skipped slots come and go.
+    """
     bits = format.bits or 16
     row_pieces = depth * bits // 8 // _PIECE_BYTES
-    if bits > 4:
-        if panels <= 2 * sms and row_pieces >= 64:
-            return Block(16, 1, 2)
-        return Block(8 if row_pieces >= 4 * bits else 4, 1, bits // 4)  # Each warp gets at least two steps.
+    are_few = panels <= 2 * sms and row_pieces >= 64
+    if bits == 16:
+        # An SM holds two of the larger blocks or three of the others, which would leave a nearly empty second wave.
+        if are_few or (3 * sms < panels <= 4 * sms and row_pieces >= 128):
+            return Block(16, 1, 2, whole_lines=True)
+        return Block(8 if row_pieces >= 64 else 4, 1, 4, whole_lines=True)  # Each warp gets at least two steps.
+    if bits == 8:
+        if are_few:  # An SM holds one of the first kind, or two of the second.
+            return Block(16, 1, 2) if panels <= sms else Block(8, 1, 4)
+        return Block(8 if row_pieces >= 32 else 4, 1, 2)
     # Decoding takes so many registers that short steps keep more loads in flight, unless they split lines of scales.
     pieces = 2 if row_pieces >= 48 or format.name == "nvfp4" else 1
     one_wave = 4 * sms // pieces
     return Block(8 if panels <= 2 * one_wave else 4, 1 if panels <= one_wave else 2, pieces)
 
 
-def second_block(format: Format, panels: int, sms: int) -> Block:
-    """The second GEMM's block. All the blocks should fit on the SMs at once, with as many loads in flight as can be."""
-    if format.bits is None:
+def second_block(format: Format, panels: int, depth: int, sms: int) -> Block:
+    """The second GEMM's block, given the depth of all its slots together.
+
+    All the blocks should fit on the SMs at once, with as many loads in flight as can be.
+    """
+    if format.bits is not None:
+        return Block(8, 2, 2) if panels > 2 * sms else Block(16, 1, format.bits // (2 if panels <= sms else 4))
+    if 2 * sms < panels <= 3 * sms:
+        return Block(8, 1, 4, whole_lines=True)
+    if 2 * depth <= 16 * 4 * _PIECE_BYTES:  # One step for each warp covers it.
         return Block(16, 1, 4)
-    return Block(8, 2, 2) if panels > 2 * sms else Block(16, 1, format.bits // (2 if panels <= sms else 4))
+    if panels > sms:
+        return Block(16, 1, 2, whole_lines=True, prefetches=True)
+    # Such a block fills an SM. Smaller ones would share some SMs and leave others idle.
+    return Block(32, 1, 2, prefetches=True) if 2 * panels > sms else Block(32, 1, 4)
 
 
 def emit(
@@ -193,12 +224,11 @@ def emit(
     first.preactivation, first.slot_rows = Matrix.of(call.get("preactivation")), address(call.get("slot_rows"))
     for i, part in enumerate(WeightPart.of_first_gemm(layer.w_in, biases, activation.gated, layer.interleaved)):
         first.parts[i] = part
-    panels = block_count(width, 8 if activation.gated else 16)
-    block = first_block(layer.format, tokens * top_k * panels, hidden_size, builder.gpu.sm_count)
-    blocks = tokens * top_k * block_count(panels, block.panels)
+    block, blocks = _first_grid(layer, tokens * top_k, builder.gpu.sm_count)
     builder.launch(variant(layer.w_in[0], activation.name, block), blocks, first)
 
     second = params(hidden, out, not on_input)
     second.parts[0] = WeightPart.of(layer.w_out, layer.tensors.get("w_out_bias"))
-    block = second_block(layer.format, panels := block_count(hidden_size, 16), builder.gpu.sm_count)
+    panels = block_count(hidden_size, 16)
+    block = second_block(layer.format, panels, tokens * top_k * width, builder.gpu.sm_count)
     builder.launch(variant(layer.w_out, None, block), block_count(panels, block.panels), second)

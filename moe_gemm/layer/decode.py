@@ -16,7 +16,7 @@ def is_chosen(builder: Builder, layer: LayerWeights, refs: Refs, options: dict[s
     """The option "few_tokens", if it is there, overrides the estimate of which path is faster."""
     if builder.gpu is None or not few_tokens.can_run(layer, refs, options, builder.gpu):
         return False
-    return bool(options.get("few_tokens", few_tokens.is_faster(layer, refs)))
+    return bool(options.get("few_tokens", few_tokens.is_faster(layer, refs, builder.gpu.sm_count)))
 
 
 def forward(

@@ -109,8 +109,14 @@ FEW_TOKENS = {
     "nvfp4-second": (BF16, 4, NVFP4, None),
     "int4-fp16-second": (FP16, 4, INT4, None),
 }
+# These 16-bit blocks come closest to their limits of registers.
+LARGE_BLOCKS = {
+    "whole-lines": ("swiglu", few_tokens.Block(16, 1, 2, whole_lines=True)),
+    "prefetching": (None, few_tokens.Block(16, 1, 2, whole_lines=True, prefetches=True)),
+    "32-warps": (None, few_tokens.Block(32, 1, 4)),
+}
 RANKED = {
-    "bf16": (BF16, 16, Decoding(), "swiglu", few_tokens.Block(8, 1, 4), few_tokens.Ranking(BF16, 8, False)),
+    "bf16": (BF16, 16, Decoding(), "swiglu", few_tokens.Block(8, 1, 4, True), few_tokens.Ranking(BF16, 8, False)),
     "fp16-biased-second": (FP16, 16, Decoding(), None, few_tokens.Block(16, 1, 4), few_tokens.Ranking(FP16, 12, True)),
     "mxfp4-fp32": (BF16, 4, MXFP4, "swiglu", few_tokens.Block(8, 1, 1), few_tokens.Ranking(FP32, 16, True)),
     "nvfp4-second": (BF16, 4, NVFP4, None, few_tokens.Block(16, 1, 2), few_tokens.Ranking(BF16, 16, False)),
@@ -131,6 +137,11 @@ KERNELS = {
         f"few-tokens-{name}-{arch}": (few_tokens.kernel(*form, few_tokens.Block(4 if form[-1] else 16, 1, 2)), arch)
         for (name, form), other in zip(FEW_TOKENS.items(), ("sm_80", "sm_89", "sm_120") * 2, strict=True)
         for arch in ("sm_90a", other)
+    },
+    **{
+        f"few-tokens-{name}-{arch}": (few_tokens.kernel(BF16, 16, Decoding(), *form), arch)
+        for name, form in LARGE_BLOCKS.items()
+        for arch in ("sm_80", "sm_90a")
     },
     **{
         f"few-tokens-ranked-{name}-{arch}": (few_tokens.kernel(*form), arch)

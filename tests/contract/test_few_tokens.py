@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from four_bit_problems import fast_path, layer_problem, tokens_for
 from four_bit_weights import LAYER_ROUNDINGS, RECIPES, allow_dequantising, exact, inside_junk, with_fields
 from layers import CLAMPED, FORMS, make_layer, make_tokens
-from tile_choice import with_no_plans
+from tile_choice import size_few_token_blocks, with_no_plans
 from torch.utils import _pytree as pytree
 
 from moe_gemm import Quantized, moe_experts, quantize
@@ -91,38 +91,55 @@ def test_rows_that_end_within_a_step(device, recipe, hidden, width):
 
 
 # With these shapes and numbers of SMs, the rules choose every block that they know.
-BLOCK_SHAPES, BLOCK_SMS = [(6176, 32), (416, 96)], [1, 6, 14, 40, 400]
+BLOCK_SHAPES, BLOCK_SMS = [(6176, 32), (416, 96), (416, 736)], [1, 6, 10, 14, 40, 400]
 
 
 def blocks_of(format, hidden, width, slots, sms):
     first = few_tokens.first_block(format, slots * width // 8, hidden, sms)
-    return {("first", first), ("second", few_tokens.second_block(format, hidden // 16, sms))}
+    return {("first", first), ("second", few_tokens.second_block(format, hidden // 16, slots * width, sms))}
 
 
 @pytest.mark.parametrize("sms", BLOCK_SMS)
 @every_format
 def test_every_block(gpu, recipe, sms, monkeypatch):
-    for name, rule in (("first_block", few_tokens.first_block), ("second_block", few_tokens.second_block)):
-        monkeypatch.setattr(few_tokens, name, lambda *arguments, rule=rule: rule(*arguments[:-1], sms))
-    with_no_plans(monkeypatch)
+    size_few_token_blocks(monkeypatch, sms)
     for hidden, width in BLOCK_SHAPES:
         layer, dtype = problem(recipe, gpu, experts=3, hidden=hidden, width=width, bias=True)
         assert_matches(layer, *tokens_for(layer, dtype, 2))
+
+
+@pytest.mark.parametrize("sms", BLOCK_SMS)
+@pytest.mark.parametrize("form", ["relu2", "interleaved"])
+def test_every_block_reads_only_its_16_bit_views(gpu, form, sms, monkeypatch):
+    """The rows end within a piece, and the last panels are half empty. Lanes load for each other, and prefetch."""
+    size_few_token_blocks(monkeypatch, sms)
+    for hidden, width in ((6184, 24), (408, 744)):
+        layer, dtype = problem("16-bit fp16", gpu, experts=3, hidden=hidden, width=width, **GATES[form])
+        layer |= {name: inside_junk(layer[name], 8, 16, more_rows=3) for name in ("w_in", "w_out")}
+        inputs = tokens_for(layer, dtype, 2)
+        assert entries(calls.call_of(moe_experts, *inputs, **layer)) == ["few_tokens"] * 2
+        assert_matches(layer, *inputs)
 
 
 @every_format
 def test_those_shapes_reach_every_block(recipe):
     format = table.FORMATS.get(recipe, PLAIN)
     tested = [blocks_of(format, *shape, 6, sms) for shape in BLOCK_SHAPES for sms in BLOCK_SMS]
-    sizes = itertools.product((512, 2048, 2880, 4096, 7168), (128, 256, 768, 14336), (1, 8, 64))
+    sizes = itertools.product((512, 2048, 2880, 4096, 5120, 7168), (128, 256, 768, 14336), (1, 8, 64))
     assert set().union(*(blocks_of(format, *size, 132) for size in sizes)) <= set().union(*tested)
 
 
 @pytest.mark.parametrize(
     ("experts", "tokens", "ids", "entry"),
-    [(8, 1, 8, "few_tokens"), (8, 8, 8, "hopper_gemm"), (256, 4, 256, "few_tokens"), (8, 4, 256, "few_tokens")],
+    [
+        (8, 1, 8, "few_tokens"),
+        (8, 8, 8, "hopper_gemm"),
+        (256, 4, 256, "few_tokens"),
+        (8, 4, 256, "few_tokens"),
+        (8, 8, 256, "hopper_gemm"),
+    ],
 )
-def test_large_experts_that_tokens_must_share_are_tiled(experts, tokens, ids, entry):
+def test_large_experts_are_tiled_if_many_slots_share_or_skip_them(experts, tokens, ids, entry):
     layer = make_layer("meta", experts, 4096, 4096) | {"expert_map": torch.empty(ids, device="meta").int()}
     assert entry in entries(calls.call_of(moe_experts, *make_tokens(layer, tokens, 2), **layer))
 

@@ -62,6 +62,13 @@ def always_tiled(monkeypatch):
     with_no_plans(monkeypatch)
 
 
+def size_few_token_blocks(monkeypatch, sms):
+    """Sizes the few-token kernel's blocks as for a GPU with that many SMs."""
+    for name, rule in (("first_block", few_tokens.first_block), ("second_block", few_tokens.second_block)):
+        monkeypatch.setattr(few_tokens, name, lambda *arguments, rule=rule: rule(*arguments[:-1], sms))
+    with_no_plans(monkeypatch)
+
+
 def choose_by_rows(monkeypatch):
     """Replaces the cost model, so that the rows per group alone pick the small, the medium or the wide tile."""
 

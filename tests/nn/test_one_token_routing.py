@@ -7,6 +7,7 @@ import calls
 import pytest
 import torch
 from precompile_runs import SIZES, needed
+from tile_choice import size_few_token_blocks
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
@@ -137,6 +138,13 @@ def test_every_format_keeps_its_bits(gpu, launched, form):
     for leading in ((1,), (1, 1), (1,)):
         assert_is_ranked_alike(layer, token(layer, *leading), launched)
     assert_is_ranked_alike(layer, token(layer)[0], launched)
+
+
+@pytest.mark.parametrize("sms", [1, 6, 20, 40])
+def test_every_block_of_the_second_gemm_keeps_its_bits(gpu, launched, sms, monkeypatch):
+    size_few_token_blocks(monkeypatch, sms)
+    layer = make(gpu, count=8, sizes=(HIDDEN, 736), bias=True)
+    assert_is_ranked_alike(layer, token(layer), launched)
 
 
 @pytest.mark.parametrize("on_input", [False, True])
