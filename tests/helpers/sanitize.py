@@ -3,6 +3,7 @@
 Arguments choose parts by their names, such as `four_bit`.
 """
 
+import itertools
 import sys
 import warnings
 
@@ -15,6 +16,7 @@ from tile_choice import choose_by_rows
 
 import moe_gemm
 import support
+from moe_gemm.ops.experts import route_and_run
 from moe_gemm.ops.router import RoutingRule, route
 
 support.poison_allocator = lambda device: None  # with exact allocations there is nothing to leave dirty
@@ -138,15 +140,23 @@ def few_tokens():
     for routing in ((1, 64, 1), (8, 8, 200), (3, 21, 4)):
         test_few_tokens.test_shared_and_repeated_experts(GPU, *routing)
     test_few_tokens.test_recording_gradients_keeps_the_bits(GPU, {})
-    with pytest.MonkeyPatch.context() as patch:
-        test_few_tokens.test_every_block(GPU, "nvfp4", 1, patch)
+    for sms in test_few_tokens.BLOCK_SMS:
+        for test, case in (
+            (test_few_tokens.test_every_block, "nvfp4"),
+            (test_few_tokens.test_every_block, "fp8_block"),
+            (test_few_tokens.test_every_block_reads_only_its_16_bit_views, "interleaved"),
+        ):
+            with pytest.MonkeyPatch.context() as patch:
+                test(GPU, case, sms, patch)
 
 
 def ranking():
-    """It comes last, because racecheck stops here with an internal error."""
-    for rule in ("not renormalised", "biased sigmoid"):
-        module = test_one_token_routing.make(GPU, test_one_token_routing.RULES[rule], bias=True)
-        module(test_one_token_routing.token(module))
+    """The logits are given, because racecheck stops with an internal error in cuBLAS's product for them."""
+    for rule, width in itertools.product(("not renormalised", "biased sigmoid"), (128, 736)):
+        layer = test_one_token_routing.make(GPU, test_one_token_routing.RULES[rule], sizes=(256, width), bias=True)
+        x, router = test_one_token_routing.token(layer), layer.router
+        logits = support.randn(1, router.num_experts, device=GPU)
+        route_and_run(x, logits, router.rule, router.selection_bias, None, **layer.experts.arguments())
 
 
 TILED = (gemm, wgrad, segments, portable, layer, backward, lora, fp8_gemm, fp8_layer, four_bit, mma)
