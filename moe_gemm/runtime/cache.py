@@ -112,6 +112,13 @@ def _build(variant: Variant, folder: Path | None) -> bytes:
         return built
 
 
+def _interruptible_get(results: queue.SimpleQueue[_Result]) -> _Result:
+    """A Ctrl-C that arrives just before a wait, or in another thread, does not end it. So each wait is short."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return results.get(timeout=0.1)
+
+
 def _in_parallel(
     work: Callable[[Variant], _Result], variants: Collection[Variant], jobs: int | None = None
 ) -> Iterator[tuple[Variant, _Result]]:
@@ -137,7 +144,7 @@ def _in_parallel(
         for _ in range(min(len(variants), jobs or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_JOBS))):
             threading.Thread(target=serve, name="moe_gemm compiler", daemon=True).start()
         for _ in variants:
-            if isinstance(result := finished.get(), BaseException):
+            if isinstance(result := _interruptible_get(finished), BaseException):
                 raise result
             yield result
     finally:

@@ -278,3 +278,22 @@ def test_the_key_follows_sources_macros_and_architecture_but_no_path(tmp_path, m
     others.add(key())
     compiler._source_digest.cache_clear()
     assert len(others - {original}) == 3
+
+
+def test_ctrl_c_is_seen_when_another_thread_receives_it():
+    released, ended = threading.Event(), threading.Event()
+
+    def work(_):
+        time.sleep(0.2)  # The main thread is waiting by then.
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        released.wait(5)
+        ended.set()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(cache._in_parallel(work, [("setup.cu", (), "sm_80")]))
+        assert not ended.is_set()
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, before)
